@@ -1,0 +1,14 @@
+util = declare_dependency(
+  link_with: static_library(
+    'util',
+    'bytes.c', 'error.c', 'system.c', 'text.c',
+    include_directories: [root_include, 'include'],
+    dependencies: threads,
+    kwargs: internal_library,
+  ),
+  include_directories: [root_include, 'include'],
+  dependencies: threads,
+)
+status_include = include_directories('include')
+
+install_headers('include/tpier_status.h')

@@ -1,0 +1,86 @@
+#include "util/system.h"
+
+#include "util/text.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+int64_t clock_now(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+int64_t clock_deadline(int64_t now, int64_t timeout)
+{
+    return timeout < 0 || timeout > NEVER - now ? NEVER : now + timeout;
+}
+
+void fd_close(int *fd)
+{
+    int saved_errno = errno;
+
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+    errno = saved_errno;
+}
+
+tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
+{
+    sigset_t blocked;
+    sigset_t previous;
+
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    int failure = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+
+    errno = failure;
+    return failure ? error_set_errno(TPIER_ERR_SYSTEM, "cannot start a thread") : TPIER_OK;
+}
+
+unsigned cpu_count(void)
+{
+    cpu_set_t allowed;
+
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        return (unsigned)CPU_COUNT(&allowed);
+
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    return (unsigned)MAX(online, 1);
+}
+
+tpier_status map_huge_aligned(int fd, uint64_t size, bool writable, void **address)
+{
+    size_t room = size + HUGE_PAGE_SIZE;
+    char *area = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    if (area == MAP_FAILED)
+        return error_set_errno(TPIER_ERR_NO_MEMORY, "cannot reserve %s of address space",
+                               label_bytes(size).text);
+
+    size_t lead = -(uintptr_t)area % HUGE_PAGE_SIZE;
+    int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
+    if (mmap(area + lead, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        error_describe_errno("cannot map a segment of %s", label_bytes(size).text);
+        munmap(area, room);
+        return TPIER_ERR_NO_MEMORY;
+    }
+    if (lead)
+        munmap(area, lead);
+    munmap(area + lead + size, HUGE_PAGE_SIZE - lead);
+
+    /* A core dump would read every hole, and so allocate it. */
+    madvise(area + lead, size, MADV_DONTDUMP);
+    *address = area + lead;
+    return TPIER_OK;
+}

@@ -1,0 +1,31 @@
+/* Small services of the operating system that the daemon and the library both need. */
+#pragma once
+
+#include "util/error.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+
+#define MILLISECOND INT64_C(1000000)
+#define SECOND INT64_C(1000000000)
+#define NEVER INT64_MAX
+
+#define HUGE_PAGE_SIZE (2 * MIB)
+
+/* Nanoseconds on CLOCK_MONOTONIC. */
+int64_t clock_now(void);
+
+/* The moment `timeout` after `now`. A negative or enormous timeout gives NEVER. */
+int64_t clock_deadline(int64_t now, int64_t timeout);
+
+/* Closes `*fd` unless it is negative, and sets it to -1. Keeps errno. */
+void fd_close(int *fd);
+
+/* Starts a thread with asynchronous signals blocked, so that they reach the program's own. */
+MUST_USE tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+
+/* How many CPUs this process may run on. */
+unsigned cpu_count(void);
+
+/* Maps all of `fd`, shared, at an address where the kernel can use huge pages. */
+MUST_USE tpier_status map_huge_aligned(int fd, uint64_t size, bool writable, void **address);
