@@ -1,0 +1,77 @@
+#include "proto/endpoint.h"
+
+#include "util/text.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* `su` leaves the variable pointing at another user's directory. */
+static const char *runtime_directory(void)
+{
+    const char *path = secure_getenv("XDG_RUNTIME_DIR");
+    struct stat about;
+
+    if (path && path[0] == '/' && stat(path, &about) == 0 && about.st_uid == geteuid())
+        return path;
+    return NULL;
+}
+
+tpier_status endpoint_resolve(struct endpoint *endpoint, const char *path)
+{
+    if (path && !*path)
+        return error_set(TPIER_ERR_INVALID, "the socket's path is empty");
+    if (!path)
+        path = secure_getenv("TPIER_SOCKET");
+
+    *endpoint = (struct endpoint){ .address.sun_family = AF_UNIX, .named = path && *path };
+
+    char *out = endpoint->address.sun_path;
+    const size_t room = sizeof endpoint->address.sun_path;
+    const char *runtime = endpoint->named ? NULL : runtime_directory();
+    int length;
+    if (endpoint->named)
+        length = snprintf(out, room, "%s", path);
+    else if (runtime)
+        length = snprintf(out, room, "%s/tensorpier/socket", runtime);
+    else
+        length = snprintf(out, room, "/tmp/tensorpier-%u/socket", geteuid());
+
+    if ((size_t)length >= room)
+        return error_set(TPIER_ERR_LIMIT,
+                         "the socket path that begins %s has %d bytes; the system's limit is %zu",
+                         label_quote(out, room - 1).text, length, room - 1);
+    return TPIER_OK;
+}
+
+tpier_status endpoint_make_directory(const struct endpoint *endpoint)
+{
+    struct sockaddr_un scratch = endpoint->address;
+    const char *directory = dirname(scratch.sun_path);
+    struct label name = label_quote(directory, strlen(directory));
+    struct stat about;
+
+    if ((mkdir(directory, 0700) < 0 && errno != EEXIST) || lstat(directory, &about) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot create the directory %s", name.text);
+
+    bool is_private = S_ISDIR(about.st_mode) && about.st_uid == geteuid() && !(about.st_mode & 077);
+    if (!endpoint->named && !is_private)
+        return error_set(TPIER_ERR_PERMISSION,
+                         "%s must be a directory of user %u with mode 0700; remove it, or name "
+                         "another socket",
+                         name.text, geteuid());
+    return TPIER_OK;
+}
+
+tpier_status socket_peer(int socket, struct ucred *credentials)
+{
+    socklen_t size = sizeof *credentials;
+
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, credentials, &size) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot identify the socket's other end");
+    return TPIER_OK;
+}

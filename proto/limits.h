@@ -1,0 +1,12 @@
+/* The fixed limits of the protocol. A request past one is refused with its name and value. */
+#pragma once
+
+enum {
+    LIMIT_DIMENSIONS = 32,
+    LIMIT_NAME_BYTES = 1024,
+    LIMIT_RECORD_TENSORS = 262144,
+    LIMIT_METADATA_BYTES = 16 << 20,
+    LIMIT_FRAME_BYTES = 64 << 20,
+    LIMIT_CLIENTS = 4096,
+    LIMIT_PENDING_REQUESTS = 1024, /* per connection */
+};

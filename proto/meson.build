@@ -1,0 +1,9 @@
+proto = declare_dependency(
+  link_with: static_library(
+    'proto',
+    'dtype.c', 'endpoint.c', 'message.c', 'record.c', 'view.c', 'wire.c',
+    dependencies: [util, dlpack],
+    kwargs: internal_library,
+  ),
+  dependencies: [util, dlpack],
+)

@@ -1,0 +1,194 @@
+/*
+ * Every message of the protocol, defined once. The tables below yield the type numbers, the
+ * structs, the encoder and the decoder. docs/protocol.md says what the fields mean.
+ */
+#pragma once
+
+#include "util/bytes.h"
+#include "util/error.h"
+
+enum {
+    PROTO_MAGIC = 0x52495054, /* "TPIR" */
+    PROTO_VERSION = 1,
+    PROTO_HEADER_SIZE = 16,
+    PROTO_MAX_IDLE_FRAME = 4096, /* the largest frame before the handshake */
+};
+
+enum {
+    ALLOC_ZEROED = 1
+};
+enum {
+    PUT_WRITABLE = 1,
+    PUT_IF_VERSION = 2
+};
+enum {
+    RECORD_WRITABLE = 1,
+    RECORD_ON_HOST = 2,
+    RECORD_ON_GPU = 4
+};
+
+/* Names a GPU in every process alike. All zeros stands for the host. */
+struct uuid {
+    uint8_t bytes[16];
+};
+
+static inline bool uuid_equal(struct uuid a, struct uuid b)
+{
+    return memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
+}
+
+/* As nvidia-smi prints it: "GPU-", then hexadecimal groups. */
+struct uuid_name {
+    char text[41];
+};
+
+struct uuid_name uuid_name(struct uuid uuid);
+
+enum message_role {
+    ROLE_REQUEST, /* client to daemon; its id is not 0, and one reply carries that id */
+    ROLE_NOTICE,  /* client to daemon, with id 0 and no reply */
+    ROLE_REPLY,
+    ROLE_EVENT, /* daemon to client, with id 0 */
+};
+
+/* clang-format off */
+
+/*    type    NAME           name           role          descriptors attached */
+#define MESSAGES(M)                                          \
+    M(0x0001, HELLO,         hello,         ROLE_REQUEST, 0) \
+    M(0x0002, ALLOC,         alloc,         ROLE_REQUEST, 0) \
+    M(0x0003, PUT,           put,           ROLE_REQUEST, 0) \
+    M(0x0004, GET,           get,           ROLE_REQUEST, 0) \
+    M(0x0005, DELETE,        delete,        ROLE_REQUEST, 0) \
+    M(0x0006, LIST,          list,          ROLE_REQUEST, 0) \
+    M(0x0007, COPY,          copy,          ROLE_REQUEST, 0) \
+    M(0x0008, STATS,         stats,         ROLE_REQUEST, 0) \
+    M(0x0009, GPUS,          gpus,          ROLE_REQUEST, 0) \
+    M(0x000a, PING,          ping,          ROLE_REQUEST, 0) \
+    M(0x000b, STOP,          stop,          ROLE_REQUEST, 0) \
+    M(0x0101, RELEASE,       release,       ROLE_NOTICE,  0) \
+    M(0x0102, UNMAPPED,      unmapped,      ROLE_NOTICE,  0) \
+    M(0x0103, FORK,          fork,          ROLE_NOTICE,  1) \
+    M(0x0104, RESUME,        resume,        ROLE_NOTICE,  0) \
+    M(0x0105, CLOSE,         close,         ROLE_NOTICE,  0) \
+    M(0x0201, DONE,          done,          ROLE_REPLY,   0) \
+    M(0x0202, FAILED,        failed,        ROLE_REPLY,   0) \
+    M(0x0203, WELCOME,       welcome,       ROLE_REPLY,   0) \
+    M(0x0204, TENSOR,        tensor,        ROLE_REPLY,   0) \
+    M(0x0205, STORED,        stored,        ROLE_REPLY,   0) \
+    M(0x0206, RECORD,        record,        ROLE_REPLY,   0) \
+    M(0x0207, KEY_PAGE,      key_page,      ROLE_REPLY,   0) \
+    M(0x0208, COUNTERS,      counters,      ROLE_REPLY,   0) \
+    M(0x0209, GPU_LIST,      gpu_list,      ROLE_REPLY,   0) \
+    M(0x0301, HOST_SEGMENT,  host_segment,  ROLE_EVENT,   1) \
+    M(0x0302, CUDA_SEGMENT,  cuda_segment,  ROLE_EVENT,   0) \
+    M(0x0303, SEGMENT_GONE,  segment_gone,  ROLE_EVENT,   0) \
+    M(0x0304, FATAL,         fatal,         ROLE_EVENT,   0)
+
+#define FIELDS_HELLO(F)        F(U32, magic) F(U32, version) F(U64, features) F(BYTES, name)
+#define FIELDS_ALLOC(F)        F(UUID, gpu) F(U32, flags) F(U32, dtype) F(BYTES, shape)
+#define FIELDS_PUT(F)          F(BYTES, key) F(U32, flags) F(U64, if_version) F(BYTES, record)
+#define FIELDS_GET(F)          F(BYTES, key) F(U64, newer_than) F(I64, timeout)
+#define FIELDS_DELETE(F)       F(BYTES, key)
+#define FIELDS_LIST(F)         F(BYTES, prefix) F(BYTES, after)
+#define FIELDS_COPY(F)         F(BYTES, dst) F(BYTES, src)
+#define FIELDS_STATS(F)
+#define FIELDS_GPUS(F)
+#define FIELDS_PING(F)
+#define FIELDS_STOP(F)
+#define FIELDS_RELEASE(F)      F(BYTES, holds)
+#define FIELDS_UNMAPPED(F)     F(U64, segment)
+#define FIELDS_FORK(F)
+#define FIELDS_RESUME(F)       F(BYTES, blocks)
+#define FIELDS_CLOSE(F)
+#define FIELDS_DONE(F)
+#define FIELDS_FAILED(F)       F(U32, status) F(BYTES, text)
+#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features)
+#define FIELDS_TENSOR(F)       F(BYTES, descriptor)
+#define FIELDS_STORED(F)       F(U64, version)
+#define FIELDS_RECORD(F)       F(U64, version) F(U32, flags) F(BYTES, record)
+#define FIELDS_KEY_PAGE(F)     F(U32, more) F(BYTES, entries)
+#define FIELDS_COUNTERS(F)     COUNTERS(F)
+#define FIELDS_GPU_LIST(F)     F(BYTES, entries)
+#define FIELDS_HOST_SEGMENT(F) F(U64, segment) F(U64, size)
+#define FIELDS_CUDA_SEGMENT(F) F(U64, segment) F(U64, size) F(UUID, gpu) F(BYTES, handle)
+#define FIELDS_SEGMENT_GONE(F) F(U64, segment)
+#define FIELDS_FATAL(F)        F(U32, status) F(BYTES, text)
+
+#define COUNTERS(F)                                                               \
+    F(U64, pid) F(U64, clients) F(U64, keys) F(U64, channels) F(U64, blocks)      \
+    F(U64, host_bytes_used) F(U64, host_bytes_resident) F(U64, host_bytes_limit)  \
+    F(U64, device_bytes_used) F(U64, device_bytes_reserved)                       \
+    F(U64, copies) F(U64, bytes_copied)
+
+/* The entries of lists. Each goes behind its own length, so that it can gain fields. */
+#define ENTRIES(E) E(KEY_ENTRY, key_entry) E(GPU_ENTRY, gpu_entry)
+
+#define FIELDS_KEY_ENTRY(F) \
+    F(BYTES, key) F(U64, version) F(U32, flags) F(U32, tensors) F(U64, bytes)
+#define FIELDS_GPU_ENTRY(F) \
+    F(UUID, gpu) F(BYTES, name) F(U64, bytes_used) F(U64, bytes_reserved) F(U64, bytes_limit)
+
+/* clang-format on */
+
+#define FIELD_TYPE_U32 uint32_t
+#define FIELD_TYPE_U64 uint64_t
+#define FIELD_TYPE_I64 int64_t
+#define FIELD_TYPE_UUID struct uuid
+#define FIELD_TYPE_BYTES struct span
+#define DECLARE_FIELD(kind, name) FIELD_TYPE_##kind name;
+
+#define DECLARE_TYPE(number, NAME, name, role, fds) MSG_##NAME = (number),
+enum message_type {
+    MESSAGES(DECLARE_TYPE)
+};
+
+#define DECLARE_BODY(number, NAME, name, role, fds) \
+    struct msg_##name {                             \
+        FIELDS_##NAME(DECLARE_FIELD)                \
+    };
+MESSAGES(DECLARE_BODY)
+
+#define DECLARE_ENTRY(NAME, name)                                 \
+    struct name {                                                 \
+        FIELDS_##NAME(DECLARE_FIELD)                              \
+    };                                                            \
+    void name##_put(struct buffer *out, const struct name *body); \
+    MUST_USE tpier_status name##_read(struct reader *list, struct name *body);
+ENTRIES(DECLARE_ENTRY)
+
+/* A decoded message. Its spans point into the frame that it came from. */
+#define DECLARE_MEMBER(number, NAME, name, role, fds) struct msg_##name name;
+struct message {
+    enum message_type type;
+    uint64_t id;
+    union {
+        MESSAGES(DECLARE_MEMBER)
+    };
+};
+
+struct frame_header {
+    uint32_t size; /* of the body */
+    uint16_t type;
+    uint16_t fds;
+    uint64_t id;
+};
+
+struct message_kind {
+    const char *name;
+    enum message_role role;
+    uint16_t fds;
+};
+
+/* NULL for a type that this version does not know. */
+const struct message_kind *message_kind(unsigned type);
+
+struct frame_header frame_header_read(struct reader *in);
+MUST_USE tpier_status frame_check_size(size_t body_size);
+
+/* Appends a whole frame, or fails and appends nothing. */
+MUST_USE tpier_status message_encode(struct buffer *out, const struct message *message);
+
+/* Replies and events may have fields after those known here. A client's messages may not. */
+MUST_USE tpier_status message_decode(const struct frame_header *header, struct span body,
+                                     struct message *message);

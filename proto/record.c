@@ -1,0 +1,192 @@
+#include "proto/record.h"
+
+#include "util/text.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum {
+    LEAST_TENSOR_BYTES = 52, /* an empty name and a descriptor of rank 0 */
+    LEAST_META_BYTES = 8,
+};
+
+static tpier_status malformed(const char *what)
+{
+    return error_set(TPIER_ERR_PROTOCOL, "malformed %s: its length does not match its contents",
+                     what);
+}
+
+void descriptor_put(struct buffer *out, const struct block_address *block, const struct view *view)
+{
+    buffer_put_u64(out, block->id);
+    buffer_put_u64(out, block->segment);
+    buffer_put_u64(out, block->base);
+    buffer_put_u64(out, block->size);
+    buffer_put_u64(out, view->byte_offset);
+    buffer_put(out, &view->dtype.code, 1);
+    buffer_put(out, &view->dtype.bits, 1);
+    buffer_put_u16(out, view->dtype.lanes);
+    buffer_put_u32(out, (uint32_t)view->ndim);
+    for (int i = 0; i < view->ndim; i++)
+        buffer_put_u64(out, (uint64_t)view->shape[i]);
+    for (int i = 0; i < view->ndim; i++)
+        buffer_put_u64(out, (uint64_t)view->strides[i]);
+}
+
+static tpier_status descriptor_read(struct reader *in, struct descriptor *descriptor)
+{
+    struct view *view = &descriptor->view;
+
+    descriptor->block.id = reader_u64(in);
+    descriptor->block.segment = reader_u64(in);
+    descriptor->block.base = reader_u64(in);
+    descriptor->block.size = reader_u64(in);
+    view->byte_offset = reader_u64(in);
+    reader_get(in, &view->dtype.code, 1);
+    reader_get(in, &view->dtype.bits, 1);
+    view->dtype.lanes = reader_u16(in);
+
+    uint32_t ndim = reader_u32(in);
+    tpier_status status = view_check_rank(ndim);
+    if (status)
+        return status;
+
+    view->ndim = (int)ndim;
+    for (int i = 0; i < view->ndim; i++)
+        view->shape[i] = (int64_t)reader_u64(in);
+    for (int i = 0; i < view->ndim; i++)
+        view->strides[i] = (int64_t)reader_u64(in);
+    return in->failed ? malformed("descriptor") : view_check(view, descriptor->block.size);
+}
+
+tpier_status descriptor_decode(struct span bytes, struct descriptor *descriptor)
+{
+    struct reader in = { .rest = bytes };
+    tpier_status status = descriptor_read(&in, descriptor);
+
+    return !status && in.rest.size ? malformed("descriptor") : status;
+}
+
+static tpier_status text_check(const char *what, struct span text)
+{
+    size_t valid = text_valid_prefix((const char *)text.data, text.size);
+
+    if (valid < text.size)
+        return error_set(TPIER_ERR_INVALID, "%s %s must be UTF-8 without NUL; byte %zu is not",
+                         what, label_quote(text.data, text.size).text, valid);
+    return TPIER_OK;
+}
+
+tpier_status name_check(const char *what, struct span name)
+{
+    if (name.size > LIMIT_NAME_BYTES)
+        return error_set(TPIER_ERR_LIMIT,
+                         "a %s of %zu bytes passes the limit of %d bytes in a name", what,
+                         name.size, LIMIT_NAME_BYTES);
+    return text_check(what, name);
+}
+
+void record_put_begin(struct buffer *out, uint32_t n_tensors, uint32_t n_meta)
+{
+    buffer_put_u32(out, n_tensors);
+    buffer_put_u32(out, n_meta);
+}
+
+void record_put_tensor(struct buffer *out, struct span name, const struct block_address *block,
+                       const struct view *view)
+{
+    buffer_put_span(out, name);
+    descriptor_put(out, block, view);
+}
+
+void record_put_meta(struct buffer *out, struct span key, struct span value)
+{
+    buffer_put_span(out, key);
+    buffer_put_span(out, value);
+}
+
+tpier_status record_check_counts(uint64_t n_tensors, uint64_t n_meta)
+{
+    if (n_tensors > LIMIT_RECORD_TENSORS)
+        return error_set(TPIER_ERR_LIMIT,
+                         "%" PRIu64 " tensors pass the limit of %d tensors in a record", n_tensors,
+                         LIMIT_RECORD_TENSORS);
+    if (n_meta > LIMIT_RECORD_TENSORS)
+        return error_set(TPIER_ERR_LIMIT,
+                         "%" PRIu64 " entries pass the limit of %d metadata entries in a record",
+                         n_meta, LIMIT_RECORD_TENSORS);
+    return TPIER_OK;
+}
+
+tpier_status record_check_meta(struct span key, struct span value, uint64_t *total)
+{
+    tpier_status status = name_check("metadata key", key);
+
+    if (status)
+        return status;
+    *total += key.size + value.size;
+    if (*total > LIMIT_METADATA_BYTES)
+        return error_set(TPIER_ERR_LIMIT, "the metadata passes the limit of %s in a record",
+                         label_bytes(LIMIT_METADATA_BYTES).text);
+    return text_check("metadata value", value);
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return span_compare(*(const struct span *)a, *(const struct span *)b);
+}
+
+tpier_status record_check_unique(const char *what, struct span *names, size_t count)
+{
+    if (count > 1)
+        qsort(names, count, sizeof *names, compare_names);
+    for (size_t i = 1; i < count; i++)
+        if (span_compare(names[i - 1], names[i]) == 0)
+            return error_set(TPIER_ERR_INVALID, "%s %s appears twice in the record", what,
+                             label_quote(names[i].data, names[i].size).text);
+    return TPIER_OK;
+}
+
+tpier_status record_read_begin(struct record_reader *reader, struct span bytes)
+{
+    *reader = (struct record_reader){ .in.rest = bytes };
+    reader->n_tensors = reader_u32(&reader->in);
+    reader->n_meta = reader_u32(&reader->in);
+
+    tpier_status status = record_check_counts(reader->n_tensors, reader->n_meta);
+    if (status)
+        return status;
+
+    /* Callers allocate by these counts, so a short record must not claim large ones. */
+    size_t least =
+        (size_t)reader->n_tensors * LEAST_TENSOR_BYTES + (size_t)reader->n_meta * LEAST_META_BYTES;
+    return reader->in.failed || least > reader->in.rest.size ? malformed("record") : TPIER_OK;
+}
+
+tpier_status record_read_tensor(struct record_reader *reader, struct span *name,
+                                struct descriptor *descriptor)
+{
+    *name = reader_span(&reader->in);
+
+    tpier_status status = name_check("tensor name", *name);
+    if (status)
+        return status;
+    status = descriptor_read(&reader->in, descriptor);
+    if (status)
+        return error_prefix(status, "tensor %s", label_quote(name->data, name->size).text);
+    return TPIER_OK;
+}
+
+tpier_status record_read_meta(struct record_reader *reader, struct span *key, struct span *value)
+{
+    *key = reader_span(&reader->in);
+    *value = reader_span(&reader->in);
+    if (reader->in.failed)
+        return malformed("record");
+    return record_check_meta(*key, *value, &reader->meta_bytes);
+}
+
+tpier_status record_read_end(const struct record_reader *reader)
+{
+    return reader->in.rest.size ? malformed("record") : TPIER_OK;
+}

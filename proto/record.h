@@ -1,0 +1,59 @@
+/*
+ * The encoding of descriptors and records. A record has one encoding in requests, in replies and
+ * under its key, so the daemon checks it once and from then on only copies its bytes.
+ */
+#pragma once
+
+#include "proto/view.h"
+#include "util/bytes.h"
+
+/* Where a block lies. Segment and block ids are never reused. */
+struct block_address {
+    uint64_t id;
+    uint64_t segment;
+    uint64_t base; /* from the start of the segment */
+    uint64_t size;
+};
+
+/* A tensor on the wire. Its first element is at `block.base + view.byte_offset`. */
+struct descriptor {
+    struct block_address block;
+    struct view view;
+};
+
+void descriptor_put(struct buffer *out, const struct block_address *block, const struct view *view);
+
+/* Decodes a descriptor that fills `bytes`, and proves that its view lies inside its block. */
+MUST_USE tpier_status descriptor_decode(struct span bytes, struct descriptor *descriptor);
+
+/* Checks a key, a tensor's name or a client's name. `what` says which, for the message. */
+MUST_USE tpier_status name_check(const char *what, struct span name);
+
+/* To write a record: begin, then put every tensor, then every metadata entry. */
+void record_put_begin(struct buffer *out, uint32_t n_tensors, uint32_t n_meta);
+void record_put_tensor(struct buffer *out, struct span name, const struct block_address *block,
+                       const struct view *view);
+void record_put_meta(struct buffer *out, struct span key, struct span value);
+
+MUST_USE tpier_status record_check_counts(uint64_t n_tensors, uint64_t n_meta);
+
+/* Checks one metadata entry, and adds its size to `*total`, which has a limit. */
+MUST_USE tpier_status record_check_meta(struct span key, struct span value, uint64_t *total);
+
+/* Fails if two of `names` are equal. Sorts them. */
+MUST_USE tpier_status record_check_unique(const char *what, struct span *names, size_t count);
+
+/* To read one: begin, then every tensor, then every metadata entry, then end. */
+struct record_reader {
+    struct reader in;
+    uint32_t n_tensors;
+    uint32_t n_meta;
+    uint64_t meta_bytes;
+};
+
+MUST_USE tpier_status record_read_begin(struct record_reader *reader, struct span bytes);
+MUST_USE tpier_status record_read_tensor(struct record_reader *reader, struct span *name,
+                                         struct descriptor *descriptor);
+MUST_USE tpier_status record_read_meta(struct record_reader *reader, struct span *key,
+                                       struct span *value);
+MUST_USE tpier_status record_read_end(const struct record_reader *reader);
