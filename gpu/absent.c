@@ -1,0 +1,121 @@
+/* gpu.h for a build without the CUDA Toolkit: no GPU can be opened. */
+#include "gpu/gpu.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+static tpier_status absent(void)
+{
+    return error_set(TPIER_ERR_DEVICE, "no GPU: tensorpier was built without the CUDA Toolkit");
+}
+
+tpier_status gpu_count(int *count)
+{
+    return absent();
+}
+
+tpier_status gpu_describe(int ordinal, struct gpu_info *info)
+{
+    return absent();
+}
+
+tpier_status gpu_open(int ordinal, struct gpu **gpu)
+{
+    return absent();
+}
+
+void gpu_close(struct gpu *gpu)
+{
+}
+
+tpier_status gpu_synchronize(struct gpu *gpu)
+{
+    return absent();
+}
+
+tpier_status gpu_memory_alloc(struct gpu *gpu, uint64_t size, uint64_t *address)
+{
+    return absent();
+}
+
+void gpu_memory_free(struct gpu *gpu, uint64_t address)
+{
+}
+
+tpier_status gpu_memory_export(struct gpu *gpu, uint64_t address, struct gpu_handle *handle)
+{
+    return absent();
+}
+
+tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle, uint64_t *address)
+{
+    return absent();
+}
+
+void gpu_memory_unimport(struct gpu *gpu, uint64_t address)
+{
+}
+
+tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory)
+{
+    return absent();
+}
+
+void gpu_pinned_free(struct gpu *gpu, void *memory)
+{
+}
+
+tpier_status gpu_module_load(struct gpu *gpu, const void *image, struct gpu_module **module)
+{
+    return absent();
+}
+
+void gpu_module_unload(struct gpu *gpu, struct gpu_module *module)
+{
+}
+
+tpier_status gpu_module_find(struct gpu *gpu, struct gpu_module *module, const char *name,
+                             struct gpu_kernel **kernel)
+{
+    return absent();
+}
+
+tpier_status gpu_stream_new(struct gpu *gpu, struct gpu_stream **stream)
+{
+    return absent();
+}
+
+void gpu_stream_free(struct gpu_stream *stream)
+{
+}
+
+tpier_status gpu_stream_upload(struct gpu_stream *stream, uint64_t dst, const void *src,
+                               uint64_t size)
+{
+    return absent();
+}
+
+tpier_status gpu_stream_download(struct gpu_stream *stream, void *dst, uint64_t src, uint64_t size)
+{
+    return absent();
+}
+
+tpier_status gpu_stream_copy(struct gpu_stream *stream, uint64_t dst, uint64_t src, uint64_t size)
+{
+    return absent();
+}
+
+tpier_status gpu_stream_zero(struct gpu_stream *stream, uint64_t dst, uint64_t size)
+{
+    return absent();
+}
+
+tpier_status gpu_stream_launch(struct gpu_stream *stream, struct gpu_kernel *kernel,
+                               unsigned blocks, unsigned threads, void *parameter)
+{
+    return absent();
+}
+
+tpier_status gpu_stream_wait(struct gpu_stream *stream)
+{
+    return absent();
+}

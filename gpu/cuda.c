@@ -1,0 +1,296 @@
+/* gpu.h on the CUDA driver. */
+#include "gpu/driver.h"
+#include "gpu/gpu.h"
+#include "util/system.h"
+
+#include <stdlib.h>
+
+/* Most copies end within this time, which is about what sleeping and waking would cost. */
+#define SPIN_BEFORE_SLEEP (MILLISECOND / 20)
+
+_Static_assert(sizeof(struct gpu_handle) == sizeof(CUipcMemHandle), "handles travel as they are");
+_Static_assert(sizeof(struct uuid) == sizeof(CUuuid), "UUIDs travel as they are");
+
+struct gpu {
+    CUdevice device;
+    CUcontext context;
+};
+
+struct gpu_stream {
+    struct gpu *gpu;
+    CUstream stream;
+    CUevent finished;
+};
+
+static tpier_status enter(const struct gpu *gpu)
+{
+    tpier_status status = driver_load();
+
+    if (status)
+        return status;
+    return driver_check(cuda_driver.CtxPushCurrent(gpu->context), "cannot use the GPU's context");
+}
+
+static CUresult leave(CUresult result)
+{
+    CUcontext popped;
+
+    cuda_driver.CtxPopCurrent(&popped);
+    return result;
+}
+
+/* Evaluates `call` with the GPU's context current, and gives a status. */
+#define IN_CONTEXT(gpu, call, doing) (enter(gpu) ?: driver_check(leave(call), doing))
+
+/* For destructors: a failure means that the context is lost, and what it held with it. */
+#define IN_CONTEXT_QUIETLY(gpu, call) ((void)(enter(gpu) || leave(call)))
+
+tpier_status gpu_count(int *count)
+{
+    return driver_load() ?: driver_check(cuda_driver.DeviceGetCount(count), "cannot count GPUs");
+}
+
+static tpier_status find_device(int ordinal, CUdevice *device)
+{
+    int count;
+    tpier_status status = gpu_count(&count);
+
+    if (status)
+        return status;
+    if (ordinal < 0 || ordinal >= count)
+        return error_set(TPIER_ERR_DEVICE, "there is no cuda:%d: this process sees %d GPU%s",
+                         ordinal, count, count == 1 ? "" : "s");
+    return driver_check(cuda_driver.DeviceGet(device, ordinal), "cannot find the GPU");
+}
+
+tpier_status gpu_describe(int ordinal, struct gpu_info *info)
+{
+    CUdevice device;
+    CUuuid uuid;
+    size_t memory;
+    tpier_status status = find_device(ordinal, &device);
+
+    if (status)
+        return status;
+
+    CUresult result = cuda_driver.DeviceGetUuid(&uuid, device);
+    if (!result)
+        result = cuda_driver.DeviceTotalMem(&memory, device);
+    if (!result)
+        result = cuda_driver.DeviceGetName(info->name, sizeof info->name, device);
+    if (!result) {
+        memcpy(&info->uuid, &uuid, sizeof uuid);
+        info->memory = memory;
+        info->name[sizeof info->name - 1] = '\0';
+    }
+    return driver_check(result, "cannot describe the GPU");
+}
+
+tpier_status gpu_open(int ordinal, struct gpu **gpu)
+{
+    struct gpu *opened = malloc(sizeof *opened);
+
+    if (!opened)
+        return error_no_memory();
+
+    tpier_status status = find_device(ordinal, &opened->device);
+    if (!status)
+        status = driver_check(cuda_driver.DevicePrimaryCtxRetain(&opened->context, opened->device),
+                              "cannot create a context on the GPU");
+    if (status) {
+        free(opened);
+        return status;
+    }
+    *gpu = opened;
+    return TPIER_OK;
+}
+
+void gpu_close(struct gpu *gpu)
+{
+    if (gpu && driver_load() == TPIER_OK)
+        cuda_driver.DevicePrimaryCtxRelease(gpu->device);
+    free(gpu);
+}
+
+tpier_status gpu_synchronize(struct gpu *gpu)
+{
+    return IN_CONTEXT(gpu, cuda_driver.CtxSynchronize(), "this process's GPU work failed");
+}
+
+tpier_status gpu_memory_alloc(struct gpu *gpu, uint64_t size, uint64_t *address)
+{
+    CUdeviceptr pointer = 0;
+    tpier_status status =
+        IN_CONTEXT(gpu, cuda_driver.MemAlloc(&pointer, size), "cannot allocate GPU memory");
+
+    *address = status ? 0 : pointer;
+    return status;
+}
+
+void gpu_memory_free(struct gpu *gpu, uint64_t address)
+{
+    if (address)
+        IN_CONTEXT_QUIETLY(gpu, cuda_driver.MemFree(address));
+}
+
+tpier_status gpu_memory_export(struct gpu *gpu, uint64_t address, struct gpu_handle *handle)
+{
+    CUipcMemHandle exported = { { 0 } };
+    tpier_status status = IN_CONTEXT(gpu, cuda_driver.IpcGetMemHandle(&exported, address),
+                                     "cannot export GPU memory");
+
+    memcpy(handle, &exported, sizeof exported);
+    return status;
+}
+
+tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle, uint64_t *address)
+{
+    CUipcMemHandle exported;
+    CUdeviceptr pointer = 0;
+
+    memcpy(&exported, handle, sizeof exported);
+
+    tpier_status status = IN_CONTEXT(
+        gpu, cuda_driver.IpcOpenMemHandle(&pointer, exported, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
+        "cannot open the daemon's GPU memory");
+    *address = status ? 0 : pointer;
+    return status;
+}
+
+void gpu_memory_unimport(struct gpu *gpu, uint64_t address)
+{
+    IN_CONTEXT_QUIETLY(gpu, cuda_driver.IpcCloseMemHandle(address));
+}
+
+tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory)
+{
+    return IN_CONTEXT(gpu, cuda_driver.MemHostAlloc(memory, size, 0),
+                      "cannot allocate pinned memory");
+}
+
+void gpu_pinned_free(struct gpu *gpu, void *memory)
+{
+    if (memory)
+        IN_CONTEXT_QUIETLY(gpu, cuda_driver.MemFreeHost(memory));
+}
+
+tpier_status gpu_module_load(struct gpu *gpu, const void *image, struct gpu_module **module)
+{
+    CUmodule loaded = NULL;
+    tpier_status status = IN_CONTEXT(gpu, cuda_driver.ModuleLoadData(&loaded, image),
+                                     "cannot load the copy kernels on this GPU and driver");
+
+    *module = status ? NULL : (struct gpu_module *)loaded;
+    return status;
+}
+
+void gpu_module_unload(struct gpu *gpu, struct gpu_module *module)
+{
+    if (module)
+        IN_CONTEXT_QUIETLY(gpu, cuda_driver.ModuleUnload((CUmodule)module));
+}
+
+tpier_status gpu_module_find(struct gpu *gpu, struct gpu_module *module, const char *name,
+                             struct gpu_kernel **kernel)
+{
+    CUfunction found = NULL;
+    tpier_status status = IN_CONTEXT(
+        gpu, cuda_driver.ModuleGetFunction(&found, (CUmodule)module, name), "cannot find a kernel");
+
+    *kernel = status ? NULL : (struct gpu_kernel *)found;
+    return status;
+}
+
+static CUresult create_stream(struct gpu_stream *stream)
+{
+    /* Non-blocking, so that it never waits for a framework's work on the default stream. */
+    CUresult result = cuda_driver.StreamCreate(&stream->stream, CU_STREAM_NON_BLOCKING);
+
+    if (result)
+        return result;
+    result = cuda_driver.EventCreate(&stream->finished,
+                                     CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+    if (result)
+        cuda_driver.StreamDestroy(stream->stream);
+    return result;
+}
+
+tpier_status gpu_stream_new(struct gpu *gpu, struct gpu_stream **stream)
+{
+    struct gpu_stream *created = calloc(1, sizeof *created);
+
+    if (!created)
+        return error_no_memory();
+    created->gpu = gpu;
+
+    tpier_status status = IN_CONTEXT(gpu, create_stream(created), "cannot create a CUDA stream");
+    if (status) {
+        free(created);
+        return status;
+    }
+    *stream = created;
+    return TPIER_OK;
+}
+
+void gpu_stream_free(struct gpu_stream *stream)
+{
+    if (!stream)
+        return;
+    IN_CONTEXT_QUIETLY(stream->gpu, cuda_driver.EventDestroy(stream->finished));
+    IN_CONTEXT_QUIETLY(stream->gpu, cuda_driver.StreamDestroy(stream->stream));
+    free(stream);
+}
+
+tpier_status gpu_stream_upload(struct gpu_stream *stream, uint64_t dst, const void *src,
+                               uint64_t size)
+{
+    return IN_CONTEXT(stream->gpu, cuda_driver.MemcpyHtoDAsync(dst, src, size, stream->stream),
+                      "cannot copy to the GPU");
+}
+
+tpier_status gpu_stream_download(struct gpu_stream *stream, void *dst, uint64_t src, uint64_t size)
+{
+    return IN_CONTEXT(stream->gpu, cuda_driver.MemcpyDtoHAsync(dst, src, size, stream->stream),
+                      "cannot copy from the GPU");
+}
+
+tpier_status gpu_stream_copy(struct gpu_stream *stream, uint64_t dst, uint64_t src, uint64_t size)
+{
+    return IN_CONTEXT(stream->gpu, cuda_driver.MemcpyDtoDAsync(dst, src, size, stream->stream),
+                      "cannot copy on the GPU");
+}
+
+tpier_status gpu_stream_zero(struct gpu_stream *stream, uint64_t dst, uint64_t size)
+{
+    return IN_CONTEXT(stream->gpu, cuda_driver.MemsetD8Async(dst, 0, size, stream->stream),
+                      "cannot clear GPU memory");
+}
+
+tpier_status gpu_stream_launch(struct gpu_stream *stream, struct gpu_kernel *kernel,
+                               unsigned blocks, unsigned threads, void *parameter)
+{
+    return IN_CONTEXT(stream->gpu,
+                      cuda_driver.LaunchKernel((CUfunction)kernel, blocks, 1, 1, threads, 1, 1, 0,
+                                               stream->stream, &parameter, NULL),
+                      "cannot launch a copy kernel");
+}
+
+static CUresult await_stream(const struct gpu_stream *stream)
+{
+    CUresult result = cuda_driver.EventRecord(stream->finished, stream->stream);
+
+    if (result)
+        return result;
+
+    int64_t stop_spinning = clock_now() + SPIN_BEFORE_SLEEP;
+    do
+        result = cuda_driver.EventQuery(stream->finished);
+    while (result == CUDA_ERROR_NOT_READY && clock_now() < stop_spinning);
+
+    return result == CUDA_ERROR_NOT_READY ? cuda_driver.EventSynchronize(stream->finished) : result;
+}
+
+tpier_status gpu_stream_wait(struct gpu_stream *stream)
+{
+    return IN_CONTEXT(stream->gpu, await_stream(stream), "work on the GPU failed");
+}

@@ -1,0 +1,62 @@
+/* The CUDA driver's entry points, found at run time so that one binary runs with or without it. */
+#pragma once
+
+#include "util/error.h"
+
+#include <cudaTypedefs.h>
+#include <stdbool.h>
+
+/*
+ * Each is requested at the version of its typedef. Asking for the Toolkit's version instead would
+ * change signatures silently: at 13000, cuCtxSynchronize gains an argument.
+ */
+#define DRIVER_CALLS(X)               \
+    X(Init, 2000)                     \
+    X(GetErrorName, 6000)             \
+    X(GetErrorString, 6000)           \
+    X(DeviceGetCount, 2000)           \
+    X(DeviceGet, 2000)                \
+    X(DeviceGetName, 2000)            \
+    X(DeviceGetUuid, 11040)           \
+    X(DeviceTotalMem, 3020)           \
+    X(DevicePrimaryCtxRetain, 7000)   \
+    X(DevicePrimaryCtxRelease, 11000) \
+    X(CtxPushCurrent, 4000)           \
+    X(CtxPopCurrent, 4000)            \
+    X(CtxSynchronize, 2000)           \
+    X(MemAlloc, 3020)                 \
+    X(MemFree, 3020)                  \
+    X(MemHostAlloc, 2020)             \
+    X(MemFreeHost, 2000)              \
+    X(IpcGetMemHandle, 4010)          \
+    X(IpcOpenMemHandle, 11000)        \
+    X(IpcCloseMemHandle, 4010)        \
+    X(MemcpyHtoDAsync, 3020)          \
+    X(MemcpyDtoHAsync, 3020)          \
+    X(MemcpyDtoDAsync, 3020)          \
+    X(MemsetD8Async, 3020)            \
+    X(StreamCreate, 2000)             \
+    X(StreamDestroy, 4000)            \
+    X(EventCreate, 2000)              \
+    X(EventDestroy, 4000)             \
+    X(EventRecord, 2000)              \
+    X(EventQuery, 2000)               \
+    X(EventSynchronize, 2000)         \
+    X(ModuleLoadData, 2000)           \
+    X(ModuleUnload, 2000)             \
+    X(ModuleGetFunction, 2000)        \
+    X(LaunchKernel, 4000)
+
+#define DECLARE_DRIVER_CALL(name, version) PFN_cu##name##_v##version name;
+struct driver {
+    DRIVER_CALLS(DECLARE_DRIVER_CALL)
+};
+
+/* Valid once driver_load() has succeeded. */
+extern struct driver cuda_driver;
+
+/* Loads and initialises the driver, once. Fails in a child forked after that. */
+MUST_USE tpier_status driver_load(void);
+
+/* Turns a result into a status, with a message that says what was being done. */
+MUST_USE tpier_status driver_check(CUresult result, const char *doing);

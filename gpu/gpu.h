@@ -1,0 +1,77 @@
+/*
+ * The little of CUDA that tensorpier uses, without CUDA's types, so that the rest builds without
+ * the Toolkit. The driver is loaded on first use.
+ *
+ * A `struct gpu` is the device's primary context, which frameworks share. Every call makes it
+ * current and then restores the caller's, so any thread may call. Device addresses are integers:
+ * the host must never dereference one.
+ */
+#pragma once
+
+#include "proto/message.h"
+
+enum {
+    GPU_HANDLE_SIZE = 64
+};
+
+/* Lets another process open an allocation. It is what cudaIpcOpenMemHandle takes. */
+struct gpu_handle {
+    uint8_t bytes[GPU_HANDLE_SIZE];
+};
+
+struct gpu_info {
+    struct uuid uuid;
+    uint64_t memory;
+    char name[96];
+};
+
+struct gpu;
+struct gpu_stream;
+struct gpu_module;
+struct gpu_kernel;
+
+/* These two initialise the driver, but make no context. Ordinals are this process's own. */
+MUST_USE tpier_status gpu_count(int *count);
+MUST_USE tpier_status gpu_describe(int ordinal, struct gpu_info *info);
+
+MUST_USE tpier_status gpu_open(int ordinal, struct gpu **gpu);
+void gpu_close(struct gpu *gpu);
+
+/* Waits for all of this process's work on the device. */
+MUST_USE tpier_status gpu_synchronize(struct gpu *gpu);
+
+/* Exhausted device memory is TPIER_ERR_FULL. */
+MUST_USE tpier_status gpu_memory_alloc(struct gpu *gpu, uint64_t size, uint64_t *address);
+void gpu_memory_free(struct gpu *gpu, uint64_t address);
+
+/* Sharing between processes. An exporter must not free memory that an importer has open. */
+MUST_USE tpier_status gpu_memory_export(struct gpu *gpu, uint64_t address,
+                                        struct gpu_handle *handle);
+MUST_USE tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle,
+                                        uint64_t *address);
+void gpu_memory_unimport(struct gpu *gpu, uint64_t address);
+
+MUST_USE tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory);
+void gpu_pinned_free(struct gpu *gpu, void *memory);
+
+MUST_USE tpier_status gpu_module_load(struct gpu *gpu, const void *image,
+                                      struct gpu_module **module);
+void gpu_module_unload(struct gpu *gpu, struct gpu_module *module);
+MUST_USE tpier_status gpu_module_find(struct gpu *gpu, struct gpu_module *module, const char *name,
+                                      struct gpu_kernel **kernel);
+
+/* A stream is for one thread at a time. Work is only queued, until gpu_stream_wait(). */
+MUST_USE tpier_status gpu_stream_new(struct gpu *gpu, struct gpu_stream **stream);
+void gpu_stream_free(struct gpu_stream *stream);
+MUST_USE tpier_status gpu_stream_upload(struct gpu_stream *stream, uint64_t dst, const void *src,
+                                        uint64_t size);
+MUST_USE tpier_status gpu_stream_download(struct gpu_stream *stream, void *dst, uint64_t src,
+                                          uint64_t size);
+MUST_USE tpier_status gpu_stream_copy(struct gpu_stream *stream, uint64_t dst, uint64_t src,
+                                      uint64_t size);
+MUST_USE tpier_status gpu_stream_zero(struct gpu_stream *stream, uint64_t dst, uint64_t size);
+
+/* Launches a one-dimensional grid of a kernel that takes one parameter. */
+MUST_USE tpier_status gpu_stream_launch(struct gpu_stream *stream, struct gpu_kernel *kernel,
+                                        unsigned blocks, unsigned threads, void *parameter);
+MUST_USE tpier_status gpu_stream_wait(struct gpu_stream *stream);

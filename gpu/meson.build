@@ -1,0 +1,9 @@
+gpu = declare_dependency(
+  link_with: static_library(
+    'gpu',
+    have_cuda ? ['cuda.c', 'driver.c'] : ['absent.c'],
+    dependencies: [proto, cuda_headers, dl],
+    kwargs: internal_library,
+  ),
+  dependencies: [proto, dl],
+)
