@@ -1,0 +1,190 @@
+#include "copy/copy.h"
+
+#include "util/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Strides that interleave are tried element by element, up to this many offsets. */
+enum {
+    MAX_TRIED_OFFSETS = 1 << 16
+};
+
+static enum scalar_type scalar_of(DLDataType dtype)
+{
+    static const struct {
+        DLDataType dtype;
+        enum scalar_type scalar;
+    } convertible[] = {
+        { { DTYPE_BOOL, 8, 1 }, SCALAR_BOOL },      { { DTYPE_BFLOAT, 16, 1 }, SCALAR_BFLOAT16 },
+        { { DTYPE_INT, 8, 1 }, SCALAR_INT8 },       { { DTYPE_UINT, 8, 1 }, SCALAR_UINT8 },
+        { { DTYPE_INT, 16, 1 }, SCALAR_INT16 },     { { DTYPE_UINT, 16, 1 }, SCALAR_UINT16 },
+        { { DTYPE_INT, 32, 1 }, SCALAR_INT32 },     { { DTYPE_UINT, 32, 1 }, SCALAR_UINT32 },
+        { { DTYPE_INT, 64, 1 }, SCALAR_INT64 },     { { DTYPE_UINT, 64, 1 }, SCALAR_UINT64 },
+        { { DTYPE_FLOAT, 16, 1 }, SCALAR_FLOAT16 }, { { DTYPE_FLOAT, 32, 1 }, SCALAR_FLOAT32 },
+        { { DTYPE_FLOAT, 64, 1 }, SCALAR_FLOAT64 },
+    };
+
+    for (size_t i = 0; i < ARRAY_SIZE(convertible); i++)
+        if (dtype_equal(convertible[i].dtype, dtype))
+            return convertible[i].scalar;
+    return SCALAR_BYTE;
+}
+
+struct axis {
+    int64_t extent;
+    int64_t stride;
+};
+
+static int compare_strides(const void *a, const void *b)
+{
+    return COMPARE(((const struct axis *)a)->stride, ((const struct axis *)b)->stride);
+}
+
+static bool offsets_repeat(const struct axis *axes, int count)
+{
+    uint8_t seen[MAX_TRIED_OFFSETS / 8] = { 0 };
+    int64_t index[LIMIT_DIMENSIONS] = { 0 };
+    int64_t offset = 0;
+
+    for (;;) {
+        if (seen[offset / 8] >> offset % 8 & 1)
+            return true;
+        seen[offset / 8] |= 1U << offset % 8;
+
+        int axis = 0;
+        for (; axis < count && ++index[axis] == axes[axis].extent; axis++) {
+            offset -= (axes[axis].extent - 1) * axes[axis].stride;
+            index[axis] = 0;
+        }
+        if (axis == count)
+            return false;
+        offset += axes[axis].stride;
+    }
+}
+
+/*
+ * The exact question is NP-hard. Slices and permutations of dense tensors always nest: each stride
+ * clears all that the smaller ones reach. Only the axes that fail to nest need a search.
+ */
+static tpier_status check_distinct_elements(const struct view *view)
+{
+    struct axis axes[LIMIT_DIMENSIONS];
+    int count = 0;
+
+    for (int i = 0; i < view->ndim; i++)
+        if (view->shape[i] > 1)
+            axes[count++] = (struct axis){ view->shape[i], llabs(view->strides[i]) };
+    qsort(axes, (size_t)count, sizeof *axes, compare_strides);
+
+    int64_t reach = 0;
+    int64_t tangled_reach = 0;
+    int tangled = 0;
+    for (int i = 0; i < count; i++) {
+        bool nests = axes[i].stride > reach;
+
+        reach += (axes[i].extent - 1) * axes[i].stride;
+        if (!nests) {
+            tangled = i + 1;
+            tangled_reach = reach;
+        }
+    }
+
+    bool decidable = tangled_reach < MAX_TRIED_OFFSETS;
+    if (!tangled || (decidable && !offsets_repeat(axes, tangled)))
+        return TPIER_OK;
+    return error_set(TPIER_ERR_INVALID, "the destination, of shape %s and strides %s, %s itself",
+                     label_tuple(view->shape, view->ndim).text,
+                     label_tuple(view->strides, view->ndim).text,
+                     decidable || !axes[0].stride ? "overlaps" : "may overlap");
+}
+
+tpier_status copy_check(const struct view *dst, const struct view *src)
+{
+    int64_t strides[LIMIT_DIMENSIONS];
+    tpier_status status = view_broadcast(src, dst->ndim, dst->shape, strides);
+
+    if (status)
+        return status;
+    if (!dtype_equal(dst->dtype, src->dtype) && (!scalar_of(dst->dtype) || !scalar_of(src->dtype)))
+        return error_set(TPIER_ERR_UNSUPPORTED, "cannot convert %s to %s",
+                         dtype_name(src->dtype).text, dtype_name(dst->dtype).text);
+    if (view_count(dst) == 0)
+        return TPIER_OK;
+    if (dtype_is_packed(dst->dtype) && view_count(dst) != view_count(src))
+        return error_set(TPIER_ERR_UNSUPPORTED, "%s elements share bytes, so they cannot broadcast",
+                         dtype_name(dst->dtype).text);
+    return check_distinct_elements(dst);
+}
+
+static bool is_identity(struct copy_side dst, struct copy_side src)
+{
+    struct copy_layout layout;
+
+    copy_layout_init(&layout, dst, src);
+    for (int i = 0; i < layout.rank; i++)
+        if (layout.dims[i].dst != layout.dims[i].src)
+            return false;
+    return layout.dst == layout.src && layout.dst_type == layout.src_type;
+}
+
+enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src)
+{
+    if (view_count(dst.view) == 0)
+        return COPY_CHANGES_NOTHING;
+
+    struct view_reach written = view_reach(dst.view);
+    struct view_reach read = view_reach(src.view);
+    uint64_t dst_first = dst.base + dst.view->byte_offset;
+    uint64_t src_first = src.base + src.view->byte_offset;
+
+    if (dst_first + (uint64_t)written.high <= src_first + (uint64_t)read.low ||
+        src_first + (uint64_t)read.high <= dst_first + (uint64_t)written.low)
+        return COPY_APART;
+    return is_identity(dst, src) ? COPY_CHANGES_NOTHING : COPY_MAY_OVERLAP;
+}
+
+void copy_temporary_view(const struct view *src, struct view *temporary)
+{
+    int64_t stride = 1;
+
+    temporary->dtype = src->dtype;
+    temporary->ndim = src->ndim;
+    temporary->byte_offset = 0;
+    for (int i = src->ndim - 1; i >= 0; i--) {
+        temporary->shape[i] = src->strides[i] ? src->shape[i] : 1;
+        temporary->strides[i] = stride;
+        stride *= temporary->shape[i];
+    }
+}
+
+void copy_layout_init(struct copy_layout *layout, struct copy_side dst, struct copy_side src)
+{
+    const struct view *to = dst.view;
+    const struct view *from = src.view;
+    bool converts = !dtype_equal(to->dtype, from->dtype);
+
+    layout->dst = dst.base + to->byte_offset;
+    layout->src = src.base + from->byte_offset;
+    layout->dst_type = converts ? scalar_of(to->dtype) : SCALAR_BYTE;
+    layout->src_type = converts ? scalar_of(from->dtype) : SCALAR_BYTE;
+    layout->rank = 0;
+    if (dtype_is_packed(to->dtype)) {
+        layout->dims[layout->rank++] = (struct copy_dim){ (int64_t)view_bytes(to), 1, 1 };
+        return;
+    }
+
+    for (int i = 0; i < to->ndim; i++) {
+        int axis = i + from->ndim - to->ndim;
+        int64_t src_stride = axis < 0 || from->shape[axis] == 1 ? 0 : from->strides[axis];
+
+        if (to->shape[i] > 1)
+            layout->dims[layout->rank++] = (struct copy_dim){
+                .extent = to->shape[i],
+                .dst = to->strides[i] * dtype_size(to->dtype),
+                .src = src_stride * dtype_size(from->dtype),
+            };
+    }
+    if (!converts)
+        layout->dims[layout->rank++] = (struct copy_dim){ dtype_size(to->dtype), 1, 1 };
+}

@@ -1,0 +1,34 @@
+/*
+ * The rules of `dst[...] = src`, wherever the two lie.
+ *
+ * A caller checks the pair, and asks whether it overlaps. If so it makes two copies, through a
+ * temporary. Each copy then becomes a layout, which copy/host.h or copy/device.h runs.
+ */
+#pragma once
+
+#include "copy/layout.h"
+#include "proto/view.h"
+
+/* A checked view, and the address of its block on the host or on a device. */
+struct copy_side {
+    const struct view *view;
+    uint64_t base;
+};
+
+/* Fails if the shapes do not broadcast, the dtypes do not convert, or `dst` overlaps itself. */
+MUST_USE tpier_status copy_check(const struct view *dst, const struct view *src);
+
+enum copy_overlap {
+    COPY_APART,
+    COPY_MAY_OVERLAP,
+    COPY_CHANGES_NOTHING, /* no elements, or each onto itself */
+};
+
+/* For a checked pair in one address space. */
+enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src);
+
+/* The least row-major temporary that holds `src` and broadcasts as it does. */
+void copy_temporary_view(const struct view *src, struct view *temporary);
+
+/* For a checked pair with at least one element. */
+void copy_layout_init(struct copy_layout *layout, struct copy_side dst, struct copy_side src);
