@@ -1,0 +1,390 @@
+/*
+ * libtpier: exchange DLPack tensors between processes through the tensorpier daemon.
+ *
+ * Errors. A function that can fail returns a tpier_status, and tpier_last_error() then says why.
+ * On failure it writes no output and takes over nothing. The library never aborts, prints or
+ * installs a signal handler.
+ *
+ * Ownership. A handle that a function gives through a `**` parameter is yours, until you pass it
+ * to its release function, which accepts NULL. Arguments are only borrowed for the call, except
+ * where a comment says otherwise. Handles may be released in any order.
+ *
+ * Options. Each options struct begins with its size, so that it can grow. Zero is every field's
+ * default, and NULL means all defaults. TPIER_OPTIONS() makes one in place.
+ *
+ * Threads and fork. Any thread may use any handle at any time before its release. After fork(),
+ * both processes may go on using and releasing every handle, independently.
+ *
+ * Timeouts are in nanoseconds, and a negative one means none. Text is UTF-8.
+ */
+#ifndef TPIER_H
+#define TPIER_H
+
+#include "tpier_status.h"
+
+#include <dlpack/dlpack.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TPIER_API __attribute__((visibility("default")))
+#define TPIER_MUST_USE __attribute__((warn_unused_result))
+
+#define TPIER_MAX_DIMS 32
+#define TPIER_DTYPE_NAME_SIZE 32
+#define TPIER_FOREVER INT64_C(-1)
+
+/* For C: TPIER_OPTIONS(tpier_get_options, .timeout = TPIER_FOREVER). */
+#define TPIER_OPTIONS(type, ...) (&(const type){ .size = sizeof(type), __VA_ARGS__ })
+
+typedef struct tpier_connection tpier_connection;
+typedef struct tpier_tensor tpier_tensor; /* an immutable view of a block of memory */
+typedef struct tpier_record tpier_record; /* immutable: named tensors, and metadata */
+
+/* The library's version, such as "0.1.0". */
+TPIER_API const char *tpier_version(void);
+
+/* Why this thread's latest failing call failed. Valid until the thread's next call. */
+TPIER_API const char *tpier_last_error(void);
+
+/* ---- Dtypes and devices ------------------------------------------------------------------- */
+
+/* Reads a name such as "float32", "bfloat16", "float8_e4m3fn" or "float32x4". */
+TPIER_API TPIER_MUST_USE tpier_status tpier_dtype_parse(const char *name, DLDataType *dtype);
+
+/* Writes a dtype's name into `name`, and returns `name`. */
+TPIER_API const char *tpier_dtype_format(DLDataType dtype, char name[TPIER_DTYPE_NAME_SIZE]);
+
+/*
+ * Reads "cpu", "cuda" or "cuda:N". Throughout this header, CUDA devices are numbered as this
+ * process sees them, under its own CUDA_VISIBLE_DEVICES.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_device_parse(const char *name, DLDevice *device);
+
+/* ---- Connections -------------------------------------------------------------------------- */
+
+typedef struct tpier_connection_options {
+    size_t size;
+    const char *socket;    /* default: $TPIER_SOCKET, else a private path of this user's */
+    const char *name;      /* for this client in the daemon's reports; default: the program's */
+    const char *key_space; /* a namespace: keys get "SPACE/" in front; default: $TPIER_NAMESPACE */
+    const char
+        *daemon_path; /* the tpierd to start; default: found beside the program, or on PATH */
+    bool never_start; /* fail instead of starting a daemon */
+} tpier_connection_options;
+
+/*
+ * Connects. If no socket is named and nobody listens on the default one, it starts a daemon, which
+ * exits once it has had no clients and no data for a while. Connecting never initialises CUDA.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_open(const tpier_connection_options *options,
+                                                            tpier_connection **connection);
+
+/*
+ * Ends the calls that wait for a key in other threads, and makes later calls fail, with
+ * TPIER_ERR_CLOSED. The handle stays yours to release. Tensors stay valid until they are released.
+ */
+TPIER_API void tpier_connection_close(tpier_connection *connection);
+
+/* Closes the connection and gives up the handle. */
+TPIER_API void tpier_connection_release(tpier_connection *connection);
+
+/* Releases reach the daemon in batches, within milliseconds. This returns once all of them have. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_flush(tpier_connection *connection);
+
+typedef struct tpier_stats {
+    size_t size; /* set this before the call */
+    uint64_t pid;
+    uint64_t clients;
+    uint64_t keys;
+    uint64_t channels;
+    uint64_t blocks;
+    uint64_t host_bytes_used;     /* in blocks */
+    uint64_t host_bytes_resident; /* with the free pages that are kept warm */
+    uint64_t host_bytes_limit;
+    uint64_t device_bytes_used;     /* in blocks, on all GPUs */
+    uint64_t device_bytes_reserved; /* taken from the driver */
+    uint64_t copies;                /* that the daemon has run */
+    uint64_t bytes_copied;
+} tpier_stats;
+
+/* Reads the daemon's counters, after flushing. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_stats(tpier_connection *connection,
+                                                             tpier_stats *stats);
+
+typedef struct tpier_gpu_info {
+    const char *uuid; /* as nvidia-smi prints it */
+    const char *name;
+    int32_t device_id; /* in this process, or -1 if it cannot see this GPU */
+    uint64_t bytes_used;
+    uint64_t bytes_reserved;
+    uint64_t bytes_limit;
+} tpier_gpu_info;
+
+/* A visitor's first argument is valid during the call. It returns false to end the listing. */
+typedef bool (*tpier_gpu_visitor)(const tpier_gpu_info *gpu, void *context);
+
+/* Visits each GPU that the daemon can allocate on. If there is one, this initialises CUDA. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_list_gpus(tpier_connection *connection,
+                                                                 tpier_gpu_visitor visit,
+                                                                 void *context);
+
+/* Stops the daemon, which drops every key, and returns once another can take its place. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_stop_daemon(tpier_connection *connection);
+
+/* ---- Tensors ------------------------------------------------------------------------------ */
+
+typedef struct tpier_alloc_options {
+    size_t size;
+    DLDevice device; /* default: the host */
+    bool zeroed;     /* otherwise it may show what the daemon's memory held before */
+} tpier_alloc_options;
+
+/* Allocates a writable row-major tensor in the daemon's memory, aligned to 256 bytes. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_alloc(tpier_connection *connection,
+                                                         DLDataType dtype, int ndim,
+                                                         const int64_t *shape,
+                                                         const tpier_alloc_options *options,
+                                                         tpier_tensor **tensor);
+
+/* Returns `tensor`, which now needs one more release. */
+TPIER_API tpier_tensor *tpier_tensor_retain(tpier_tensor *tensor);
+TPIER_API void tpier_tensor_release(tpier_tensor *tensor);
+
+typedef struct tpier_tensor_info {
+    DLDataType dtype;
+    int32_t ndim;
+    const int64_t *shape;
+    const int64_t *strides; /* in elements; may be negative or zero */
+    uint64_t byte_offset;   /* of the first element, from the start of its block */
+    uint64_t nbytes;        /* of the elements, were they packed */
+    DLDeviceType device_type;
+    bool read_only;
+    bool contiguous; /* row-major, without gaps */
+    bool shared;     /* it lies in the daemon's memory */
+} tpier_tensor_info;
+
+/* Describes a tensor without touching CUDA. The result lives as long as the tensor. */
+TPIER_API const tpier_tensor_info *tpier_tensor_describe(const tpier_tensor *tensor);
+
+/*
+ * Gives the address of the first element, or NULL for an empty tensor, mapping its memory on first
+ * use. Writing to a read-only host tensor raises SIGSEGV. GPU memory cannot be write-protected.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_data(const tpier_tensor *tensor, void **data);
+
+/* Gives the tensor's device. For a GPU this initialises CUDA, and the id is -1 if it is unseen. */
+TPIER_API DLDevice tpier_tensor_device(const tpier_tensor *tensor);
+
+/* ---- Views: made locally, over the same memory. A negative axis counts from the last. ------ */
+
+#define TPIER_SLICE_OPEN INT64_MIN /* a start or stop that is left out */
+
+/* Python's `start:stop:step` along one axis: negative bounds count from the end, and all clamp. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_slice(const tpier_tensor *tensor, int axis,
+                                                         int64_t start, int64_t stop, int64_t step,
+                                                         tpier_tensor **view);
+
+/* Takes one index along an axis, which disappears. A negative index counts from the end. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_select(const tpier_tensor *tensor, int axis,
+                                                          int64_t index, tpier_tensor **view);
+
+/* Axis i of the view is `axes[i]` of the tensor. NULL reverses them. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_permute(const tpier_tensor *tensor, int ndim,
+                                                           const int *axes, tpier_tensor **view);
+
+/* One extent may be -1. Never copies: fails with TPIER_ERR_UNSUPPORTED if it would have to. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_reshape(const tpier_tensor *tensor, int ndim,
+                                                           const int64_t *shape,
+                                                           tpier_tensor **view);
+
+/* Repeats the tensor by NumPy's rules. The view is read-only. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_broadcast(const tpier_tensor *tensor, int ndim,
+                                                             const int64_t *shape,
+                                                             tpier_tensor **view);
+
+/* Any view inside the block. `offset` counts elements from the tensor's first. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_as_strided(const tpier_tensor *tensor, int ndim,
+                                                              const int64_t *shape,
+                                                              const int64_t *strides,
+                                                              int64_t offset, tpier_tensor **view);
+
+/* The same bytes as another dtype. If its size differs, the last axis must be contiguous. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_reinterpret(const tpier_tensor *tensor,
+                                                               DLDataType dtype,
+                                                               tpier_tensor **view);
+
+/* A view to pass to a kernel by value. `index_type` is int32_t or int64_t, and `rank` above 0. */
+#define TPIER_SPAN(index_type, rank) \
+    struct {                         \
+        void *data;                  \
+        index_type extents[rank];    \
+        index_type strides[rank];    \
+    }
+
+/*
+ * Fills in a TPIER_SPAN of `span_size` bytes, with no request to the daemon. Refuses a view whose
+ * offsets do not fit `index_size` bytes, or that mdspan's layout_stride cannot express.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_span(const tpier_tensor *tensor,
+                                                        size_t index_size, void *span,
+                                                        size_t span_size);
+
+/* ---- Copies ------------------------------------------------------------------------------- */
+
+/* There are no options yet: pass NULL. */
+typedef struct tpier_copy_options tpier_copy_options;
+
+/*
+ * `dst[...] = src`, finished when it returns. It broadcasts, and converts among bool, the integers,
+ * float16, bfloat16, float32 and float64. Views that overlap give the result of reading all of
+ * `src` first. The daemon runs it if both lie in its memory, and otherwise this process does.
+ * This process's earlier work on the GPUs involved is waited for first.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
+                                                        const tpier_copy_options *options);
+
+typedef struct tpier_clone_options {
+    size_t size;
+    DLDevice device;  /* default: the source's */
+    DLDataType dtype; /* default: the source's */
+} tpier_clone_options;
+
+/* Copies any tensor into a new, writable, row-major one in the daemon's memory. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_clone(tpier_connection *connection,
+                                                         const tpier_tensor *src,
+                                                         const tpier_clone_options *options,
+                                                         tpier_tensor **clone);
+
+/* ---- Records and keys --------------------------------------------------------------------- */
+
+typedef struct tpier_named_tensor {
+    const char *name; /* by convention "" for the only tensor of a record */
+    tpier_tensor *tensor;
+} tpier_named_tensor;
+
+typedef struct tpier_meta {
+    const char *key;
+    const char *value;
+} tpier_meta;
+
+/* Makes a record, which copies the text and retains the tensors. Names and keys must be unique. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_record_new(const tpier_named_tensor *tensors,
+                                                       size_t n_tensors, const tpier_meta *meta,
+                                                       size_t n_meta, tpier_record **record);
+TPIER_API void tpier_record_release(tpier_record *record);
+
+typedef struct tpier_record_info {
+    const tpier_named_tensor *tensors; /* in the order given; retain one to outlive the record */
+    size_t n_tensors;
+    const tpier_meta *meta;
+    size_t n_meta;
+    uint64_t version; /* 0 unless it came from a key */
+    bool writable;    /* it came from a key that readers may write */
+} tpier_record_info;
+
+/* The result lives as long as the record. */
+TPIER_API const tpier_record_info *tpier_record_describe(const tpier_record *record);
+
+/* The tensor of that name, which the record owns, or NULL. */
+TPIER_API tpier_tensor *tpier_record_find(const tpier_record *record, const char *name);
+
+typedef struct tpier_put_options {
+    size_t size;
+    uint64_t if_version; /* with `conditional`: the version to replace, or 0 for none */
+    bool conditional;    /* fail with TPIER_ERR_CONFLICT unless the key is at `if_version` */
+    bool writable;       /* readers may write in place */
+} tpier_put_options;
+
+/*
+ * Publishes a record under a key, whole or not at all. Tensors in the daemon's memory are shared
+ * as they are, so your later writes show; others are first cloned. Versions only ever rise.
+ * `version` may be NULL.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_key_put(tpier_connection *connection, const char *key,
+                                                    const tpier_record *record,
+                                                    const tpier_put_options *options,
+                                                    uint64_t *version);
+
+typedef struct tpier_get_options {
+    size_t size;
+    uint64_t newer_than; /* a version */
+    int64_t timeout;     /* default: do not wait */
+} tpier_get_options;
+
+/* Gives the key's newest record without a copy, or TPIER_ERR_NOT_FOUND when the timeout ends. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_key_get(tpier_connection *connection, const char *key,
+                                                    const tpier_get_options *options,
+                                                    tpier_record **record);
+
+/* Removes a key, or gives TPIER_ERR_NOT_FOUND. Readers keep what they hold. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_key_delete(tpier_connection *connection,
+                                                       const char *key);
+
+typedef struct tpier_key_info {
+    const char *key;
+    uint64_t version;
+    uint64_t n_tensors;
+    uint64_t nbytes; /* the sum of its tensors' */
+    bool writable;
+    bool on_host; /* some tensor is */
+    bool on_gpu;
+} tpier_key_info;
+
+typedef bool (*tpier_key_visitor)(const tpier_key_info *key, void *context);
+
+/* Visits the keys that begin with `prefix`, in byte order. The visitor may use the connection. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_key_list(tpier_connection *connection,
+                                                     const char *prefix, tpier_key_visitor visit,
+                                                     void *context);
+
+/* ---- DLPack ------------------------------------------------------------------------------- */
+
+typedef struct tpier_import_options {
+    size_t size;
+    void (*deleter)(void *context); /* called once, on any thread, when the memory is not needed */
+    void *context;
+    bool read_only;
+} tpier_import_options;
+
+/*
+ * Wraps host or CUDA memory without a copy, honouring `byte_offset`; NULL strides mean row-major.
+ * Memory inside a tensor of the daemon's that this process holds is recognised and shared as such,
+ * and then the deleter runs before this returns. On failure the deleter never runs.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_import(const DLTensor *source,
+                                                          const tpier_import_options *options,
+                                                          tpier_tensor **tensor);
+
+/* Imports a managed tensor, and on success takes it over. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_import_managed(DLManagedTensor *source,
+                                                                  tpier_tensor **tensor);
+
+/* Describes a tensor as its block's address plus `byte_offset`. Valid while the tensor is. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_borrow(const tpier_tensor *tensor,
+                                                          DLTensor *borrowed);
+
+/*
+ * Exports without a copy. The consumer owes one call of the deleter, on any thread. `byte_offset`
+ * is folded into `data`, since some consumers ignore it. Strides are kept: clone a tensor that has
+ * negative ones before handing it to PyTorch.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_export_managed(tpier_tensor *tensor,
+                                                                  DLManagedTensor **exported);
+
+#ifdef __cplusplus
+}
+#endif
+
+/* Versioned capsules are inline code, so that the library's ABI never depends on DLPack's header.
+ */
+#if defined(DLPACK_MAJOR_VERSION) && DLPACK_MAJOR_VERSION == 1
+#include "tpier_versioned.h"
+#endif
+
+#endif

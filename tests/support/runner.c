@@ -1,0 +1,101 @@
+#include "tests/support/runner.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    SECONDS_PER_TEST = 600
+}; /* only ends hangs: no test measures time */
+
+void require_slow(void)
+{
+    if (!getenv("TPIER_TEST_SLOW"))
+        skip_test("slow; run ./dev test --slow");
+}
+
+bool on_real_gpu(void)
+{
+    return getenv("TPIER_TEST_GPU") != NULL;
+}
+
+struct random random_seeded(uint64_t stream)
+{
+    const char *seed = getenv("TPIER_TEST_SEED");
+    struct random random = { stream << 32 ^ (seed ? strtoull(seed, NULL, 10) : 0) };
+
+    random.state = random_next(&random);
+    return random;
+}
+
+/* SplitMix64. */
+uint64_t random_next(struct random *random)
+{
+    uint64_t bits = random->state += 0x9e3779b97f4a7c15;
+
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+}
+
+int64_t random_between(struct random *random, int64_t least, int64_t most)
+{
+    return least + (int64_t)(random_next(random) % (uint64_t)(most - least + 1));
+}
+
+void random_fill(struct random *random, void *data, size_t size)
+{
+    for (size_t done = 0; done < size; done += sizeof(uint64_t)) {
+        uint64_t bits = random_next(random);
+
+        memcpy((char *)data + done, &bits, size - done < sizeof bits ? size - done : sizeof bits);
+    }
+}
+
+/* check keeps no test names in its results, but its own TAP log has them. Skips need rewriting. */
+static int report(FILE *log)
+{
+    char line[4096];
+    int failures = 0;
+
+    while (fgets(line, sizeof line, log)) {
+        bool failed = strncmp(line, "not ok", strlen("not ok")) == 0;
+        char *skip = failed ? strstr(line, ": " SKIP_PREFIX) : NULL;
+
+        if (skip)
+            printf("%.*s # SKIP %s", (int)(skip - line - strlen("not ")), line + strlen("not "),
+                   skip + strlen(": " SKIP_PREFIX));
+        else
+            fputs(line, stdout);
+        failures += failed && !skip;
+    }
+    return failures;
+}
+
+int main(void)
+{
+    Suite *suite = suite_create(program_invocation_short_name);
+    TCase *tests = tcase_create(program_invocation_short_name);
+    FILE *log = tmpfile();
+    char log_path[32];
+
+    if (!log) {
+        perror("tmpfile");
+        return EXIT_FAILURE;
+    }
+    snprintf(log_path, sizeof log_path, "/proc/self/fd/%d", fileno(log));
+
+    tcase_set_timeout(tests, SECONDS_PER_TEST);
+    add_tests(tests);
+    suite_add_tcase(suite, tests);
+
+    SRunner *runner = srunner_create(suite);
+    srunner_set_tap(runner, log_path);
+    srunner_run_all(runner, CK_SILENT);
+    srunner_free(runner);
+
+    int failures = report(log);
+    fclose(log);
+    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}
