@@ -1,0 +1,6 @@
+#pragma once
+
+#include "tests/sim/driver/sim.h"
+
+/* A CUdevice is an ordinal. */
+bool device_exists(CUdevice device);

@@ -1,0 +1,161 @@
+/*
+ * Blocks run one after another. A fiber takes a block's threads in turn until one of them reaches a
+ * barrier; that thread then keeps the fiber, and the next fiber carries on. So a kernel without
+ * barriers uses one fiber, and switches to it once for each block.
+ */
+#include "tests/sim/driver/grid.h"
+
+#include "tests/sim/driver/fiber.h"
+#include "tests/sim/driver/sim.h"
+
+#include <stdalign.h>
+
+/* A walk that visits each of `count` numbers once, in an order that a kernel cannot rely on. */
+struct shuffle {
+    uint64_t count;
+    uint64_t left;
+    uint64_t position;
+    uint64_t step;
+};
+
+struct carrier {
+    struct fiber fiber;
+    bool at_barrier;
+};
+
+struct grid_state grid_state;
+
+static pthread_mutex_t grid_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct carrier carriers[KERNEL_THREADS];
+static struct carrier *running;
+static struct shuffle unstarted_threads;
+static CUresult first_fault;
+
+/* shared_memory.ld gathers the kernels' __shared__ variables between these. */
+typedef uint8_t shared_chunk __attribute__((vector_size(16)));
+extern shared_chunk shared_memory_start[];
+extern shared_chunk shared_memory_end[];
+
+/* The same sequence in every process, so that a failure repeats. */
+static uint32_t next_random(void)
+{
+    static uint64_t state;
+
+    state = state * UINT64_C(6364136223846793005) + 1;
+    return (uint32_t)(state >> 32);
+}
+
+static bool are_coprime(uint64_t a, uint64_t b)
+{
+    while (b) {
+        uint64_t remainder = a % b;
+
+        a = b;
+        b = remainder;
+    }
+    return a == 1;
+}
+
+static struct shuffle shuffle_of(unsigned count)
+{
+    struct shuffle shuffle = { count, count, next_random() % count, next_random() % count };
+
+    while (!are_coprime(shuffle.step, count))
+        shuffle.step++;
+    return shuffle;
+}
+
+static unsigned shuffle_take(struct shuffle *shuffle)
+{
+    shuffle->left--;
+    shuffle->position += shuffle->step;
+    if (shuffle->position >= shuffle->count)
+        shuffle->position -= shuffle->count;
+    return (unsigned)shuffle->position;
+}
+
+/* AddressSanitizer's red zones lie between the variables, so this must not become a memset. */
+__attribute__((no_sanitize_address)) static void make_shared_memory_dirty(void)
+{
+    for (volatile shared_chunk *chunk = shared_memory_start; chunk < shared_memory_end; chunk++)
+        *chunk = (shared_chunk){ 0 } + DIRT;
+}
+
+void *grid_fault(CUresult fault)
+{
+    static alignas(64) uint8_t sink[64];
+
+    if (!first_fault)
+        first_fault = fault;
+    return sink;
+}
+
+void grid_barrier(void)
+{
+    struct carrier *carrier = running;
+    unsigned thread = grid_state.thread;
+
+    carrier->at_barrier = true;
+    fiber_yield(&carrier->fiber);
+    carrier->at_barrier = false;
+    grid_state.thread = thread;
+}
+
+static _Noreturn void carry_threads(void)
+{
+    for (;;) {
+        while (unstarted_threads.left) {
+            grid_state.thread = shuffle_take(&unstarted_threads);
+            grid_state.grid.kernel->run_thread(&grid_state.grid.args);
+        }
+        fiber_yield(&running->fiber);
+    }
+}
+
+/* Gives whether it stopped at a barrier. */
+static bool resume(struct carrier *carrier)
+{
+    if (!carrier->fiber.stack)
+        fiber_init(&carrier->fiber, carry_threads);
+    running = carrier;
+    fiber_resume(&carrier->fiber);
+    return carrier->at_barrier;
+}
+
+static void run_block(void)
+{
+    unsigned used = 0;
+    bool waiting = false;
+
+    make_shared_memory_dirty();
+    unstarted_threads = shuffle_of(grid_state.grid.threads);
+    do
+        waiting |= resume(&carriers[used++]);
+    while (unstarted_threads.left);
+
+    /* Each thread has now ended or reached the barrier, which therefore opens. */
+    while (waiting) {
+        waiting = false;
+        for (struct shuffle order = shuffle_of(used); order.left;) {
+            struct carrier *carrier = &carriers[shuffle_take(&order)];
+
+            if (carrier->at_barrier)
+                waiting |= resume(carrier);
+        }
+    }
+}
+
+CUresult grid_run(const struct grid *grid)
+{
+    pthread_mutex_lock(&grid_lock);
+    grid_state.grid = *grid;
+    first_fault = CUDA_SUCCESS;
+    for (struct shuffle blocks = shuffle_of(grid->blocks); blocks.left && !first_fault;) {
+        grid_state.block = shuffle_take(&blocks);
+        run_block();
+    }
+
+    CUresult result = first_fault;
+    pthread_mutex_unlock(&grid_lock);
+    return result;
+}

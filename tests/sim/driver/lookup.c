@@ -1,0 +1,42 @@
+/* The library's one export. */
+#include "tests/sim/driver/sim.h"
+
+#include <string.h>
+
+#define DESCRIBE_CALL(name, version) { "cu" #name, version, (void *)sim_##name },
+
+static const struct call {
+    const char *symbol;
+    int version;
+    void *function;
+} calls[] = { SIMULATED_CALLS(DESCRIBE_CALL) };
+
+/* A later version may have another signature, so each call is served at one version alone. */
+static CUdriverProcAddressQueryResult find(const char *symbol, int version, void **function)
+{
+    for (const struct call *call = calls; call < calls + ARRAY_SIZE(calls); call++) {
+        if (strcmp(symbol, call->symbol) != 0 || version > call->version)
+            continue;
+        if (version < call->version)
+            return CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
+        *function = call->function;
+        return CU_GET_PROC_ADDRESS_SUCCESS;
+    }
+    return CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+}
+
+__attribute__((visibility("default"))) CUresult
+cuGetProcAddress_v2(const char *symbol, void **pfn, int cudaVersion, cuuint64_t flags,
+                    CUdriverProcAddressQueryResult *symbolStatus)
+{
+    if (!symbol || !pfn || cudaVersion > CUDA_VERSION)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (flags > CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    *pfn = NULL;
+
+    CUdriverProcAddressQueryResult status = find(symbol, cudaVersion, pfn);
+    if (symbolStatus)
+        *symbolStatus = status;
+    return CUDA_SUCCESS;
+}

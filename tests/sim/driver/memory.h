@@ -1,0 +1,43 @@
+/*
+ * Device memory is a memfd. Callers get the address of a reservation that nothing may touch, and
+ * queued work goes through a second, real mapping.
+ */
+#pragma once
+
+#include "tests/sim/driver/context.h"
+
+#include <sys/types.h>
+
+enum allocation_kind {
+    ALLOCATION_DEVICE,
+    ALLOCATION_IMPORTED,
+    ALLOCATION_PINNED,
+};
+
+struct allocation {
+    struct resource resource;
+    enum allocation_kind kind;
+    uint64_t address; /* as callers know it */
+    uint64_t size;
+    uint8_t *bytes;
+    int fd;
+    ino_t inode;    /* the same in every process, and fresh for every allocation */
+    unsigned opens; /* of an import */
+};
+
+/* Maps the memfd, which it takes, into the current context, at any address but `avoid`. */
+struct allocation *allocation_map(enum allocation_kind kind, int fd, uint64_t avoid);
+
+/* Aborts if queued work uses it. */
+void allocation_release(struct allocation *allocation);
+
+/* These give NULL if there is none. */
+struct allocation *allocation_holding(uint64_t address);
+struct allocation *allocation_starting_at(uint64_t address, enum allocation_kind kind);
+struct allocation *allocation_of_inode(ino_t inode);
+
+/* Like allocation_holding(), but only for device memory of the current context. */
+struct allocation *allocation_on_device(uint64_t address);
+
+/* The bytes behind a range that starts in the allocation, or NULL if it ends outside. */
+uint8_t *allocation_translate(const struct allocation *allocation, uint64_t address, uint64_t size);

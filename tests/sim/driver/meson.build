@@ -1,0 +1,33 @@
+# The library is this directory's only target, so that LD_LIBRARY_PATH can name the directory.
+add_languages('cpp', native: false)
+
+sim_sources = files(
+  'context.c', 'device.c', 'errors.c', 'event.c', 'fiber.c', 'fiber_switch.S', 'grid.c', 'ipc.c',
+  'lookup.c', 'memory.c', 'module.c', 'queue.c', 'settings.c', 'sim.c', 'stream.c', 'transfer.c',
+)
+sim_kernels = files('kernels.cpp')
+
+# ThreadSanitizer cannot follow the fibers. It still sees the simulator's locks and copies.
+sim_c_args = ['-fno-sanitize=thread']
+sim_cpp_args = sim_c_args + [
+  '-fdata-sections', '-ffp-contract=off', '-fno-exceptions', '-fno-rtti', '-fno-strict-aliasing',
+  meson.get_compiler('cpp').get_supported_arguments('-Wno-keyword-macro', '-Wno-unknown-pragmas'),
+]
+sim_link_args = ['-Wl,-z,nodelete', '-Wl,-T,' + meson.current_source_dir() / 'shared_memory.ld']
+sim_library = {
+  'dependencies': [util, cuda_headers],
+  'gnu_symbol_visibility': 'hidden',
+  'link_depends': files('shared_memory.ld'),
+  'link_language': 'c',
+  'override_options': ['optimization=2', 'b_lto=false'],
+}
+
+cuda_sim = shared_library(
+  'cuda', sim_sources, sim_kernels,
+  soversion: 1,
+  c_args: sim_c_args,
+  cpp_args: sim_cpp_args + '-DKERNEL_SOURCE="copy/kernels.cu"',
+  link_args: sim_link_args,
+  kwargs: sim_library,
+)
+cuda_sim_dir = meson.current_build_dir()
