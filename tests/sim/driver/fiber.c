@@ -18,28 +18,23 @@ void *fiber_prepare(void *stack_top, void (*start)(struct fiber *), struct fiber
 void fiber_switch(void **save_stack_pointer, void *load_stack_pointer);
 
 /* These are NULL unless the process has AddressSanitizer, which must know of each switch. */
-// NOLINTBEGIN(bugprone-reserved-identifier)
 __attribute__((weak)) void __sanitizer_start_switch_fiber(void **fake_stack, const void *stack,
                                                           size_t size);
 __attribute__((weak)) void __sanitizer_finish_switch_fiber(void *fake_stack, const void **old_stack,
                                                            size_t *old_size);
-// NOLINTEND(bugprone-reserved-identifier)
 
-static void announce_departure(void **fake_stack, const void *new_stack, size_t new_size)
+/* This is also how the bounds of a thread's own stack become known. */
+static void announce_arrival(struct fiber *fiber, void *fake_stack)
 {
-    if (__sanitizer_start_switch_fiber)
-        __sanitizer_start_switch_fiber(fake_stack, new_stack, new_size);
-}
+    struct fiber *previous = fiber->entered_from;
 
-static void announce_arrival(void *fake_stack, const void **old_stack, size_t *old_size)
-{
     if (__sanitizer_finish_switch_fiber)
-        __sanitizer_finish_switch_fiber(fake_stack, old_stack, old_size);
+        __sanitizer_finish_switch_fiber(fake_stack, &previous->stack, &previous->stack_size);
 }
 
 static void start(struct fiber *fiber)
 {
-    announce_arrival(NULL, &fiber->resumer_stack, &fiber->resumer_stack_size);
+    announce_arrival(fiber, NULL);
     fiber->run();
     sim_abort("a fiber has ended");
 }
@@ -54,24 +49,18 @@ void fiber_init(struct fiber *fiber, void (*run)(void))
         sim_abort("cannot map a fiber's stack: %s", strerror(errno));
     stagger = (stagger + STAGGER) % MOST_STAGGER;
     fiber->stack = guard + GUARD_SIZE;
+    fiber->stack_size = STACK_SIZE;
     fiber->run = run;
     fiber->stack_pointer = fiber_prepare(guard + GUARD_SIZE + STACK_SIZE - stagger, start, fiber);
 }
 
-void fiber_resume(struct fiber *fiber)
+void fiber_transfer(struct fiber *from, struct fiber *to)
 {
     void *fake_stack = NULL;
 
-    announce_departure(&fake_stack, fiber->stack, STACK_SIZE);
-    fiber_switch(&fiber->resumer_stack_pointer, fiber->stack_pointer);
-    announce_arrival(fake_stack, NULL, NULL);
-}
-
-void fiber_yield(struct fiber *fiber)
-{
-    void *fake_stack = NULL;
-
-    announce_departure(&fake_stack, fiber->resumer_stack, fiber->resumer_stack_size);
-    fiber_switch(&fiber->stack_pointer, fiber->resumer_stack_pointer);
-    announce_arrival(fake_stack, &fiber->resumer_stack, &fiber->resumer_stack_size);
+    to->entered_from = from;
+    if (__sanitizer_start_switch_fiber)
+        __sanitizer_start_switch_fiber(&fake_stack, to->stack, to->stack_size);
+    fiber_switch(&from->stack_pointer, to->stack_pointer);
+    announce_arrival(from, fake_stack);
 }

@@ -3,18 +3,21 @@
 
 #include <stddef.h>
 
-/* A fiber never ends, and its stack lasts as long as the process. Any thread may resume it. */
+/*
+ * A fiber never ends, and its stack lasts as long as the process. It may move between threads. One
+ * that is all zeros can stand for a thread's own stack, by being the `from` of a transfer.
+ */
 struct fiber {
-    void *stack;
     void (*run)(void);
     void *stack_pointer;
-    void *resumer_stack_pointer;
-    const void *resumer_stack; /* for AddressSanitizer */
-    size_t resumer_stack_size;
+
+    /* For AddressSanitizer. */
+    const void *stack;
+    size_t stack_size;
+    struct fiber *entered_from;
 };
 
 void fiber_init(struct fiber *fiber, void (*run)(void));
 
-/* Runs the fiber until it yields. */
-void fiber_resume(struct fiber *fiber);
-void fiber_yield(struct fiber *fiber);
+/* Suspends `from`, which is running, and continues `to`, which is another. */
+void fiber_transfer(struct fiber *from, struct fiber *to);

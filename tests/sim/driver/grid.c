@@ -27,9 +27,17 @@ struct grid_state grid_state;
 
 static pthread_mutex_t grid_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct carrier carriers[KERNEL_THREADS];
-static struct carrier *running;
-static struct shuffle unstarted_threads;
+static struct carrier launcher; /* the stream's own thread */
+static struct carrier *running = &launcher;
 static CUresult first_fault;
+
+/* The block that is running. */
+static struct block {
+    struct shuffle unstarted_threads;
+    unsigned carriers_used;
+    unsigned carriers_waiting;
+    struct shuffle to_release; /* carriers, from the barrier that opened last */
+} block;
 
 /* shared_memory.ld gathers the kernels' __shared__ variables between these. */
 typedef uint8_t shared_chunk __attribute__((vector_size(16)));
@@ -90,70 +98,74 @@ void *grid_fault(CUresult fault)
     return sink;
 }
 
+static struct carrier *choose_carrier(void)
+{
+    if (block.unstarted_threads.left)
+        return &carriers[block.carriers_used++];
+
+    while (block.carriers_waiting) {
+        /* Each thread has now ended or reached the barrier, which therefore opens. */
+        if (!block.to_release.left)
+            block.to_release = shuffle_of(block.carriers_used);
+
+        struct carrier *carrier = &carriers[shuffle_take(&block.to_release)];
+        if (carrier->at_barrier)
+            return carrier;
+    }
+    return &launcher;
+}
+
+/* Fibers pass straight to one another, so that the CPU predicts the returns after a switch. */
+static void give_way(void)
+{
+    struct carrier *self = running;
+
+    running = choose_carrier();
+    if (running != self)
+        fiber_transfer(&self->fiber, &running->fiber);
+}
+
 void grid_barrier(void)
 {
-    struct carrier *carrier = running;
     unsigned thread = grid_state.thread;
 
-    carrier->at_barrier = true;
-    fiber_yield(&carrier->fiber);
-    carrier->at_barrier = false;
+    running->at_barrier = true;
+    block.carriers_waiting++;
+    give_way();
+    block.carriers_waiting--;
+    running->at_barrier = false;
     grid_state.thread = thread;
 }
 
 static _Noreturn void carry_threads(void)
 {
     for (;;) {
-        while (unstarted_threads.left) {
-            grid_state.thread = shuffle_take(&unstarted_threads);
+        while (block.unstarted_threads.left) {
+            grid_state.thread = shuffle_take(&block.unstarted_threads);
             grid_state.grid.kernel->run_thread(&grid_state.grid.args);
         }
-        fiber_yield(&running->fiber);
+        give_way();
     }
 }
 
-/* Gives whether it stopped at a barrier. */
-static bool resume(struct carrier *carrier)
+static void run_block(unsigned index)
 {
-    if (!carrier->fiber.stack)
-        fiber_init(&carrier->fiber, carry_threads);
-    running = carrier;
-    fiber_resume(&carrier->fiber);
-    return carrier->at_barrier;
-}
-
-static void run_block(void)
-{
-    unsigned used = 0;
-    bool waiting = false;
-
+    grid_state.block = index;
+    block = (struct block){ .unstarted_threads = shuffle_of(grid_state.grid.threads) };
     make_shared_memory_dirty();
-    unstarted_threads = shuffle_of(grid_state.grid.threads);
-    do
-        waiting |= resume(&carriers[used++]);
-    while (unstarted_threads.left);
-
-    /* Each thread has now ended or reached the barrier, which therefore opens. */
-    while (waiting) {
-        waiting = false;
-        for (struct shuffle order = shuffle_of(used); order.left;) {
-            struct carrier *carrier = &carriers[shuffle_take(&order)];
-
-            if (carrier->at_barrier)
-                waiting |= resume(carrier);
-        }
-    }
+    give_way();
 }
 
 CUresult grid_run(const struct grid *grid)
 {
     pthread_mutex_lock(&grid_lock);
+    for (size_t i = 0; i < ARRAY_SIZE(carriers); i++)
+        if (!carriers[i].fiber.run)
+            fiber_init(&carriers[i].fiber, carry_threads);
     grid_state.grid = *grid;
     first_fault = CUDA_SUCCESS;
-    for (struct shuffle blocks = shuffle_of(grid->blocks); blocks.left && !first_fault;) {
-        grid_state.block = shuffle_take(&blocks);
-        run_block();
-    }
+    for (struct shuffle blocks = shuffle_of(grid->blocks); blocks.left && !first_fault;)
+        run_block(shuffle_take(&blocks));
 
     CUresult result = first_fault;
     pthread_mutex_unlock(&grid_lock);

@@ -4,6 +4,7 @@
 #include "tests/sim/driver/shim.hpp"
 
 #include KERNEL_SOURCE
+#undef kernel_args
 
 #define DESCRIBE(name) { #name, [](const kernel_args *args) { name(*args); } },
 #define DESCRIBE_OF_WIDTH(kind, width) DESCRIBE(copy_##kind##_##width)

@@ -27,7 +27,6 @@ template <typename Pointer> static inline Pointer device_cast(uint64_t address)
     return static_cast<Pointer>(grid_fault(CUDA_ERROR_ILLEGAL_ADDRESS));
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 #define __device__
 #define __global__ inline __attribute__((always_inline))
 #define __forceinline__ inline __attribute__((always_inline))
@@ -35,7 +34,6 @@ template <typename Pointer> static inline Pointer device_cast(uint64_t address)
 #define __launch_bounds__(threads)
 #define __shared__ static
 #define __syncthreads grid_barrier
-// NOLINTEND(bugprone-reserved-identifier)
 
 #define threadIdx (one_dimension{ grid_state.thread })
 #define blockIdx (one_dimension{ grid_state.block })
@@ -46,3 +44,7 @@ template <typename Pointer> static inline Pointer device_cast(uint64_t address)
  * through here. One that did not would meet an unreadable page.
  */
 #define reinterpret_cast device_cast
+
+/* A __grid_constant__ parameter is not copied for each thread, which here would be slow. */
+using kernel_args_reference = const kernel_args &;
+#define kernel_args kernel_args_reference
