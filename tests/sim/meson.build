@@ -13,12 +13,13 @@ sim_framework = declare_dependency(
 )
 
 # Each mutant is the whole simulator, with its soname, round kernels that have one fault.
+mutate = find_program('mutate.sh')
 mutants = []
 foreach name : ['first_barrier', 'second_barrier', 'rows_bound', 'transpose_bound', 'general_bound']
   mutated = custom_target(
     input: kernel_source,
     output: name + '.cu.h',
-    command: [find_program('mutate.sh'), name, '@INPUT@', '@OUTPUT@'],
+    command: [mutate, name, '@INPUT@', '@OUTPUT@'],
   )
   mutants += shared_module(
     name, sim_kernels, mutated,
@@ -39,5 +40,16 @@ test(
     dependencies: [sim_framework, copy],
   ),
   depends: [cuda_sim, mutants],
+  kwargs: sim_test,
+)
+test(
+  'conformance',
+  executable(
+    'test_conformance',
+    'conformance/ipc.c', 'conformance/kernels.c', 'conformance/memory.c', 'conformance/rig.c',
+    'conformance/startup.c', 'conformance/streams.c', 'conformance/suite.c',
+    dependencies: [sim_framework, copy],
+  ),
+  depends: cuda_sim,
   kwargs: sim_test,
 )

@@ -1,0 +1,142 @@
+#include "tests/sim/conformance/rig.h"
+
+#include "copy/kernel_image.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+void require_simulator(const char *reason)
+{
+    if (on_real_gpu())
+        skip_test(reason);
+}
+
+CUcontext enter_second_device(void)
+{
+    int count;
+
+    assert_cuda(cu.DeviceGetCount(&count));
+    if (count < 2)
+        skip_test("needs two GPUs");
+    return framework_start(1);
+}
+
+CUdeviceptr new_block(void)
+{
+    CUdeviceptr address;
+
+    assert_cuda(cu.MemAlloc(&address, BLOCK));
+    return address;
+}
+
+CUstream new_stream(unsigned flags)
+{
+    CUstream stream;
+
+    assert_cuda(cu.StreamCreate(&stream, flags));
+    return stream;
+}
+
+CUevent new_event(void)
+{
+    CUevent event;
+
+    assert_cuda(cu.EventCreate(&event, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING));
+    return event;
+}
+
+CUmodule new_module(void)
+{
+    CUmodule module;
+
+    assert_cuda(cu.ModuleLoadData(&module, copy_kernel_image));
+    return module;
+}
+
+uint8_t *new_pinned(size_t size, uint8_t value)
+{
+    void *memory;
+
+    assert_cuda(cu.MemHostAlloc(&memory, size, 0));
+    return memset(memory, value, size);
+}
+
+void fill_and_wait(CUdeviceptr address, uint8_t value, size_t size)
+{
+    assert_cuda(cu.MemsetD8Async(address, value, size, NULL));
+    assert_cuda(cu.StreamSynchronize(NULL));
+}
+
+uint8_t byte_at(CUdeviceptr address)
+{
+    uint8_t byte;
+
+    assert_cuda(cu.MemcpyDtoH(&byte, address, 1));
+    return byte;
+}
+
+static void wait_at_gate(void *argument)
+{
+    struct gate *gate = argument;
+
+    while (sem_wait(&gate->opened))
+        continue;
+}
+
+void gate_close(struct gate *gate, CUstream stream)
+{
+    ck_assert_int_eq(sem_init(&gate->opened, 0, 0), 0);
+    assert_cuda(cu.LaunchHostFunc(stream, wait_at_gate, gate));
+}
+
+void gate_open(struct gate *gate)
+{
+    ck_assert_int_eq(sem_post(&gate->opened), 0);
+}
+
+struct word_copy word_copy_of(CUmodule module, CUdeviceptr dst, CUdeviceptr src, unsigned count)
+{
+    struct word_copy copy = { 0 };
+
+    assert_cuda(cu.ModuleGetFunction(&copy.function, module, "copy_general_4"));
+    copy.args.layout = (struct copy_layout){ .dst = dst, .src = src, .rank = 1 };
+    copy.args.layout.dims[0] = (struct copy_dim){ count, 4, 4 };
+    copy.args.items = count;
+    copy.args.tasks = DIV_ROUND_UP(count, KERNEL_THREADS * KERNEL_UNROLL);
+    return copy;
+}
+
+CUresult word_copy_launch(struct word_copy *copy, CUstream stream)
+{
+    void *parameter = &copy->args;
+
+    return cu.LaunchKernel(copy->function, (unsigned)copy->args.tasks, 1, 1, KERNEL_THREADS, 1, 1,
+                           0, stream, &parameter, NULL);
+}
+
+void assert_dies(void (*misuse)(void), int signal_number, const char *message)
+{
+    FILE *log = tmpfile();
+    char text[1024] = "";
+    int status;
+
+    ck_assert_ptr_nonnull(log);
+
+    pid_t child = fork();
+    ck_assert_int_ge(child, 0);
+    if (child == 0) {
+        setrlimit(RLIMIT_CORE, &(struct rlimit){ 0, 0 });
+        signal(signal_number, SIG_DFL); /* a sanitizer's handler would exit instead */
+        dup2(fileno(log), STDERR_FILENO);
+        misuse();
+        _exit(0);
+    }
+    ck_assert_int_eq(waitpid(child, &status, 0), child);
+    ck_assert_int_ge(pread(fileno(log), text, sizeof text - 1, 0), 0);
+    fclose(log);
+    ck_assert_msg(WIFSIGNALED(status) && WTERMSIG(status) == signal_number && strstr(text, message),
+                  "wait status %#x, after \"%s\"", status, text);
+}

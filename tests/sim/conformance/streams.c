@@ -1,0 +1,208 @@
+/* When work runs, and what waits for it. */
+#include "tests/sim/conformance/rig.h"
+#include "tests/sim/conformance/suite.h"
+
+#include <stdlib.h>
+
+START_TEST(a_result_is_stale_until_the_wait)
+{
+    struct gate gate;
+
+    framework_start(0);
+
+    CUstream stream = new_stream(CU_STREAM_NON_BLOCKING);
+    CUevent event = new_event();
+    CUdeviceptr block = new_block();
+    uint8_t *pinned = new_pinned(1, 1);
+
+    fill_and_wait(block, 2, 1);
+    gate_close(&gate, stream);
+    assert_cuda(cu.MemcpyDtoHAsync(pinned, block, 1, stream));
+    assert_cuda(cu.EventRecord(event, stream));
+    ck_assert_int_eq(cu.StreamQuery(stream), CUDA_ERROR_NOT_READY);
+    ck_assert_int_eq(cu.EventQuery(event), CUDA_ERROR_NOT_READY);
+    ck_assert_uint_eq(*pinned, 1);
+
+    gate_open(&gate);
+    assert_cuda(cu.EventSynchronize(event));
+    ck_assert_uint_eq(*pinned, 2);
+    assert_cuda(cu.EventQuery(event));
+    assert_cuda(cu.StreamQuery(stream));
+}
+END_TEST
+
+START_TEST(the_delay_alone_leaves_a_result_stale)
+{
+    require_simulator("sets the delay");
+    setenv("TPIER_SIM_DELAY_US", "3600000000", 1); /* longer than any test may last */
+    framework_start(0);
+
+    uint8_t *pinned = new_pinned(1, 1);
+    assert_cuda(cu.MemcpyDtoHAsync(pinned, new_block(), 1, NULL));
+    ck_assert_int_eq(cu.StreamQuery(NULL), CUDA_ERROR_NOT_READY);
+    ck_assert_uint_eq(*pinned, 1);
+}
+END_TEST
+
+START_TEST(an_upload_reads_pinned_memory_late)
+{
+    struct gate gate;
+
+    framework_start(0);
+
+    CUdeviceptr block = new_block();
+    uint8_t *pinned = new_pinned(BLOCK, 1);
+
+    gate_close(&gate, NULL);
+    assert_cuda(cu.MemcpyHtoDAsync(block, pinned, BLOCK, NULL));
+    *pinned = 2;
+    gate_open(&gate);
+    ck_assert_uint_eq(byte_at(block), 2);
+}
+END_TEST
+
+START_TEST(pageable_memory_is_done_with_on_return)
+{
+    uint8_t pageable = 1;
+
+    framework_start(0);
+
+    CUstream stream = new_stream(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr block = new_block();
+
+    assert_cuda(cu.MemcpyHtoDAsync(block, &pageable, 1, stream));
+    pageable = 2;
+    assert_cuda(cu.MemcpyDtoHAsync(&pageable, block, 1, stream));
+    ck_assert_uint_eq(pageable, 1);
+}
+END_TEST
+
+START_TEST(an_unrecorded_event_passes)
+{
+    framework_start(0);
+
+    CUevent event = new_event();
+    assert_cuda(cu.EventQuery(event));
+    assert_cuda(cu.EventSynchronize(event));
+}
+END_TEST
+
+START_TEST(an_event_covers_only_earlier_work)
+{
+    struct gate gate;
+
+    framework_start(0);
+
+    CUstream stream = new_stream(CU_STREAM_NON_BLOCKING);
+    CUevent event = new_event();
+
+    assert_cuda(cu.EventRecord(event, stream));
+    gate_close(&gate, stream);
+    assert_cuda(cu.EventSynchronize(event));
+    assert_cuda(cu.EventRecord(event, stream));
+    ck_assert_int_eq(cu.EventQuery(event), CUDA_ERROR_NOT_READY);
+    gate_open(&gate);
+    assert_cuda(cu.CtxSynchronize());
+    assert_cuda(cu.EventQuery(event));
+}
+END_TEST
+
+START_TEST(only_blocking_streams_follow_the_legacy_stream)
+{
+    struct gate gate;
+
+    framework_start(0);
+
+    CUstream blocking = new_stream(CU_STREAM_DEFAULT);
+    CUstream independent = new_stream(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr block = new_block();
+    uint8_t *pinned = new_pinned(2, 0);
+
+    fill_and_wait(block, 1, 1);
+    gate_close(&gate, NULL);
+    assert_cuda(cu.MemsetD8Async(block, 2, 1, CU_STREAM_LEGACY));
+    assert_cuda(cu.MemcpyDtoHAsync(&pinned[0], block, 1, independent));
+    assert_cuda(cu.MemcpyDtoHAsync(&pinned[1], block, 1, blocking));
+    assert_cuda(cu.StreamSynchronize(independent));
+    ck_assert_int_eq(cu.StreamQuery(blocking), CUDA_ERROR_NOT_READY);
+
+    gate_open(&gate);
+    assert_cuda(cu.StreamSynchronize(blocking));
+    ck_assert_uint_eq(pinned[0], 1);
+    ck_assert_uint_eq(pinned[1], 2);
+}
+END_TEST
+
+START_TEST(the_legacy_stream_follows_blocking_streams)
+{
+    struct gate gate;
+
+    framework_start(0);
+
+    CUstream blocking = new_stream(CU_STREAM_DEFAULT);
+    CUdeviceptr block = new_block();
+
+    gate_close(&gate, blocking);
+    assert_cuda(cu.MemsetD8Async(block, 1, 1, blocking));
+    ck_assert_int_eq(cu.StreamQuery(NULL), CUDA_ERROR_NOT_READY);
+    assert_cuda(cu.MemsetD8Async(block, 2, 1, NULL));
+    gate_open(&gate);
+    ck_assert_uint_eq(byte_at(block), 2);
+}
+END_TEST
+
+START_TEST(a_destroyed_stream_finishes_its_work)
+{
+    framework_start(0);
+
+    CUstream stream = new_stream(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr block = new_block();
+
+    assert_cuda(cu.MemsetD8Async(block, 3, 1, stream));
+    assert_cuda(cu.StreamDestroy(stream));
+    assert_cuda(cu.CtxSynchronize());
+    ck_assert_uint_eq(byte_at(block), 3);
+}
+END_TEST
+
+START_TEST(an_event_and_its_stream_share_a_context)
+{
+    framework_start(0);
+
+    CUevent event = new_event();
+    enter_second_device();
+    ck_assert_int_eq(cu.EventRecord(event, new_stream(0)), CUDA_ERROR_INVALID_HANDLE);
+}
+END_TEST
+
+static void call_the_driver(void *result)
+{
+    *(CUresult *)result = cu.CtxSynchronize();
+}
+
+START_TEST(a_host_function_may_not_call_the_driver)
+{
+    CUresult result = CUDA_SUCCESS;
+
+    require_simulator("the real driver need not notice");
+    framework_start(0);
+    assert_cuda(cu.LaunchHostFunc(NULL, call_the_driver, &result));
+    assert_cuda(cu.CtxSynchronize());
+    ck_assert_int_eq(result, CUDA_ERROR_NOT_PERMITTED);
+}
+END_TEST
+
+void add_stream_tests(TCase *tests)
+{
+    tcase_add_test(tests, a_result_is_stale_until_the_wait);
+    tcase_add_test(tests, the_delay_alone_leaves_a_result_stale);
+    tcase_add_test(tests, an_upload_reads_pinned_memory_late);
+    tcase_add_test(tests, pageable_memory_is_done_with_on_return);
+    tcase_add_test(tests, an_unrecorded_event_passes);
+    tcase_add_test(tests, an_event_covers_only_earlier_work);
+    tcase_add_test(tests, only_blocking_streams_follow_the_legacy_stream);
+    tcase_add_test(tests, the_legacy_stream_follows_blocking_streams);
+    tcase_add_test(tests, a_destroyed_stream_finishes_its_work);
+    tcase_add_test(tests, an_event_and_its_stream_share_a_context);
+    tcase_add_test(tests, a_host_function_may_not_call_the_driver);
+}

@@ -1,0 +1,16 @@
+/*
+ * The driver's behaviour, as the simulator gives it and as a real GPU should. Each test has a
+ * process of its own, and leaves its context to end with it.
+ */
+#include "tests/sim/conformance/suite.h"
+
+#include "tests/support/runner.h"
+
+void add_tests(TCase *tests)
+{
+    add_startup_tests(tests);
+    add_memory_tests(tests);
+    add_stream_tests(tests);
+    add_kernel_tests(tests);
+    add_ipc_tests(tests);
+}
