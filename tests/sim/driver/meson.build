@@ -11,9 +11,7 @@ sim_kernels = files('kernels.cpp')
 sim_c_args = ['-fno-sanitize=thread']
 sim_cpp_args = sim_c_args + [
   '-fdata-sections', '-ffp-contract=off', '-fno-exceptions', '-fno-rtti', '-fno-strict-aliasing',
-  meson.get_compiler('cpp').get_supported_arguments(
-    '-Wno-ignored-reference-qualifiers', '-Wno-keyword-macro', '-Wno-unknown-pragmas',
-  ),
+  '-Wno-unknown-pragmas',
 ]
 sim_link_args = ['-Wl,-z,nodelete', '-Wl,-T,' + meson.current_source_dir() / 'shared_memory.ld']
 sim_library = {

@@ -7,6 +7,11 @@ extern "C" {
 
 #include <type_traits>
 
+#pragma GCC diagnostic ignored "-Wignored-qualifiers"
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wkeyword-macro"
+#endif
+
 struct one_dimension {
     unsigned x;
 };

@@ -2,7 +2,6 @@
 
 #include "util/system.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -23,8 +22,8 @@ static void sleep_until(int64_t moment)
 {
     const struct timespec until = { moment / SECOND, moment % SECOND };
 
-    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR)
-        continue;
+    while (clock_now() < moment)
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
 }
 
 static void perform(struct work *work)
@@ -152,6 +151,7 @@ CUresult sim_StreamQuery(CUstream stream)
     if (result)
         return result;
 
+    /* The legacy stream answers for the blocking streams too. */
     bool busy = stream->kind == STREAM_LEGACY ? queue_holds_up(stream) : !!queue_first_of(stream);
     return busy ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
