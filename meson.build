@@ -40,6 +40,7 @@ subdir('util')
 subdir('proto')
 subdir('gpu')
 subdir('copy')
+subdir('daemon')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()

@@ -128,10 +128,12 @@ static bool is_identity(struct copy_side dst, struct copy_side src)
     return layout.dst == layout.src && layout.dst_type == layout.src_type;
 }
 
-enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src)
+enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src, bool in_same_memory)
 {
     if (view_count(dst.view) == 0)
         return COPY_CHANGES_NOTHING;
+    if (!in_same_memory)
+        return COPY_APART;
 
     struct view_reach written = view_reach(dst.view);
     struct view_reach read = view_reach(src.view);

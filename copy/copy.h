@@ -24,8 +24,8 @@ enum copy_overlap {
     COPY_CHANGES_NOTHING, /* no elements, or each onto itself */
 };
 
-/* For a checked pair in one address space. */
-enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src);
+/* For a checked pair. Their addresses are compared only if they are `in_same_memory`. */
+enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src, bool in_same_memory);
 
 /* The least row-major temporary that holds `src` and broadcasts as it does. */
 void copy_temporary_view(const struct view *src, struct view *temporary);

@@ -10,6 +10,14 @@ enum copy_route {
     COPY_FROM_DEVICE,
 };
 
+/* At most one side is on the host. */
+static inline enum copy_route copy_route_between(bool dst_on_host, bool src_on_host)
+{
+    if (dst_on_host)
+        return COPY_FROM_DEVICE;
+    return src_on_host ? COPY_TO_DEVICE : COPY_WITHIN_DEVICE;
+}
+
 struct device_engine;
 
 MUST_USE tpier_status device_engine_new(struct gpu *gpu, struct device_engine **engine);

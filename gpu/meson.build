@@ -1,6 +1,7 @@
 gpu = declare_dependency(
   link_with: static_library(
     'gpu',
+    'registry.c',
     have_cuda ? ['cuda.c', 'driver.c'] : ['absent.c'],
     dependencies: [proto, cuda_headers, dl],
     kwargs: internal_library,

@@ -41,6 +41,17 @@ static inline bool dtype_equal(DLDataType a, DLDataType b)
     return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
 }
 
+/* On the wire a dtype is one 32-bit word. */
+static inline uint32_t dtype_word(DLDataType dtype)
+{
+    return dtype.code | (uint32_t)dtype.bits << 8 | (uint32_t)dtype.lanes << 16;
+}
+
+static inline DLDataType dtype_of_word(uint32_t word)
+{
+    return (DLDataType){ (uint8_t)word, (uint8_t)(word >> 8), (uint16_t)(word >> 16) };
+}
+
 static inline int64_t dtype_bits(DLDataType dtype)
 {
     return (int64_t)dtype.bits * dtype.lanes;

@@ -11,7 +11,7 @@ enum {
     PROTO_MAGIC = 0x52495054, /* "TPIR" */
     PROTO_VERSION = 1,
     PROTO_HEADER_SIZE = 16,
-    PROTO_MAX_IDLE_FRAME = 4096, /* the largest frame before the handshake */
+    PROTO_MAX_HELLO = 4096, /* so that a stranger on the socket is known at once */
 };
 
 enum {
@@ -35,6 +35,11 @@ struct uuid {
 static inline bool uuid_equal(struct uuid a, struct uuid b)
 {
     return memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
+}
+
+static inline bool uuid_is_host(struct uuid uuid)
+{
+    return uuid_equal(uuid, (struct uuid){ { 0 } });
 }
 
 /* As nvidia-smi prints it: "GPU-", then hexadecimal groups. */

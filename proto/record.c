@@ -23,9 +23,7 @@ void descriptor_put(struct buffer *out, const struct block_address *block, const
     buffer_put_u64(out, block->base);
     buffer_put_u64(out, block->size);
     buffer_put_u64(out, view->byte_offset);
-    buffer_put(out, &view->dtype.code, 1);
-    buffer_put(out, &view->dtype.bits, 1);
-    buffer_put_u16(out, view->dtype.lanes);
+    buffer_put_u32(out, dtype_word(view->dtype));
     buffer_put_u32(out, (uint32_t)view->ndim);
     for (int i = 0; i < view->ndim; i++)
         buffer_put_u64(out, (uint64_t)view->shape[i]);
@@ -42,9 +40,7 @@ static tpier_status descriptor_read(struct reader *in, struct descriptor *descri
     descriptor->block.base = reader_u64(in);
     descriptor->block.size = reader_u64(in);
     view->byte_offset = reader_u64(in);
-    reader_get(in, &view->dtype.code, 1);
-    reader_get(in, &view->dtype.bits, 1);
-    view->dtype.lanes = reader_u16(in);
+    view->dtype = dtype_of_word(reader_u32(in));
 
     uint32_t ndim = reader_u32(in);
     tpier_status status = view_check_rank(ndim);

@@ -1,0 +1,76 @@
+#include "daemon/core.h"
+
+static void withdraw_segment(struct memory *memory, struct segment *segment)
+{
+    struct core *core = CONTAINER_OF(memory, struct core, memory);
+    struct peer *peer;
+
+    LIST_FOREACH(peer, &core->peers.all, link)
+        holds_withdraw_segment(peer, segment->arena.id);
+}
+
+tpier_status core_init(struct core *core, const struct core_config *config, int64_t now)
+{
+    *core =
+        (struct core){ .memory = { .now = now, .sweep_at = NEVER, .withdraw = withdraw_segment } };
+    workers_init(&core->memory.workers, config->wake, config->context);
+    peers_init(&core->peers, &core->memory.now);
+    gpus_init(&core->gpus, &core->memory, config->device_limit);
+
+    tpier_status status = host_pool_init(&core->host, &core->memory, config->host_limit);
+    return status ? status
+                  : lane_start(&core->copiers, &core->memory.workers, config->copy_threads);
+}
+
+void core_deinit(struct core *core)
+{
+    struct peer *peer;
+    struct peer *next;
+
+    /* Jobs go first, while the importers are still on record: no open GPU segment is freed. */
+    for (int i = 0; i < core->gpus.count; i++)
+        gpu_pool_cancel(&core->gpus.pools[i]);
+    workers_cancel(&core->memory.workers);
+
+    LIST_FOREACH_SAFE(peer, &core->peers.all, link, next)
+        peer_free(peer);
+    keys_deinit(&core->keys);
+    lane_stop(&core->copiers);
+    gpus_deinit(&core->gpus);
+    host_pool_deinit(&core->host);
+}
+
+static void sweep(struct pool *pool)
+{
+    if (pool->ops->sweep(pool))
+        memory_sweep_soon(pool->memory);
+}
+
+void core_advance(struct core *core, int64_t now)
+{
+    core->memory.now = now;
+    keys_expire(&core->keys, now);
+    if (now < core->memory.sweep_at)
+        return;
+    core->memory.sweep_at = NEVER;
+    sweep(&core->host.pool);
+    for (int i = 0; i < core->gpus.count; i++)
+        sweep(&core->gpus.pools[i].pool);
+}
+
+int64_t core_next_deadline(struct core *core)
+{
+    int64_t timeout = keys_next_deadline(&core->keys);
+
+    return MIN(timeout, core->memory.sweep_at);
+}
+
+void core_collect_jobs(struct core *core)
+{
+    workers_collect(&core->memory.workers);
+}
+
+bool core_is_unused(const struct core *core)
+{
+    return !core->peers.count && !core->keys.count;
+}

@@ -1,0 +1,48 @@
+/*
+ * The daemon without its sockets. A transport puts bytes into a peer's inbox, tells the core the
+ * time, and sends what appears in the outboxes of dirty peers. Tests can do the same by hand.
+ */
+#pragma once
+
+#include "daemon/gpus.h"
+#include "daemon/host_pool.h"
+#include "daemon/keys.h"
+
+struct core_config {
+    uint64_t host_limit;
+    uint64_t device_limit; /* for each GPU; 0 for half of its memory */
+    unsigned copy_threads;
+    void (*wake)(void *context); /* from any thread: asks for a call of core_collect_jobs() */
+    void *context;
+};
+
+struct core {
+    struct memory memory;
+    struct host_pool host;
+    struct gpus gpus;
+    struct lane copiers;
+    struct peers peers;
+    struct keys keys;
+    uint64_t copies;
+    uint64_t bytes_copied;
+    bool stop_requested;
+};
+
+MUST_USE tpier_status core_init(struct core *core, const struct core_config *config, int64_t now);
+
+/* Also frees any peers that remain. Accepts a core whose init failed. */
+void core_deinit(struct core *core);
+
+/* Sets the clock, and does whatever is due. Call it before anything else, at each event. */
+void core_advance(struct core *core, int64_t now);
+
+/* When core_advance() next has something to do, or NEVER. */
+int64_t core_next_deadline(struct core *core);
+
+/* Handles the whole frames in a peer's inbox, until the peer is congested. */
+void core_receive(struct core *core, struct peer *peer);
+
+void core_collect_jobs(struct core *core);
+
+/* Whether it has neither clients nor data. */
+bool core_is_unused(const struct core *core);

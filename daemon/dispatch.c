@@ -1,0 +1,223 @@
+/*
+ * From frames to handlers, and the messages that concern the connection itself.
+ *
+ * A request that fails gets a reply, and the connection goes on. A notice has no reply, so one that
+ * fails cuts the peer off, as does anything that leaves the framing in doubt.
+ */
+#include "daemon/handlers.h"
+#include "daemon/log.h"
+
+#include <inttypes.h>
+
+static tpier_status handle_hello(struct peer *peer, const struct message *request)
+{
+    const struct msg_hello *hello = &request->hello;
+
+    if (hello->magic != PROTO_MAGIC)
+        return error_set(TPIER_ERR_PROTOCOL, "malformed HELLO frame: its magic number is wrong");
+    if (hello->version < PROTO_VERSION)
+        return error_set(TPIER_ERR_UNSUPPORTED,
+                         "the client speaks protocol version %" PRIu32
+                         ", and the daemon version %d",
+                         hello->version, PROTO_VERSION);
+
+    tpier_status status = name_check("client name", hello->name);
+    if (status)
+        return status;
+    peer->name = label_quote(hello->name.data, hello->name.size);
+    peer_set_state(peer, PEER_READY);
+
+    struct message reply = { .type = MSG_WELCOME, .id = request->id, .welcome = { PROTO_VERSION } };
+    peer_send(peer, &reply, -1);
+    return TPIER_OK;
+}
+
+static tpier_status handle_release(struct peer *peer, struct span holds)
+{
+    tpier_status status = TPIER_OK;
+
+    if (holds.size % (2 * sizeof(uint64_t)))
+        return error_set(TPIER_ERR_PROTOCOL, "malformed RELEASE frame: it has stray bytes");
+    for (struct reader in = { .rest = holds }; in.rest.size && !status;) {
+        uint64_t block = reader_u64(&in);
+
+        status = holds_drop(&peer->holds, block, reader_u64(&in));
+    }
+    return status;
+}
+
+/* Takes `socket`. It is -1 if the daemon had no descriptor to receive it into. */
+static tpier_status handle_fork(struct core *core, struct peer *parent, int socket)
+{
+    struct peer *child = peer_new(&core->peers, 0);
+
+    if (!child) {
+        fd_close(&socket);
+        return error_no_memory();
+    }
+    child->name = parent->name;
+    child->new_socket = socket;
+    peer_set_state(child, PEER_FORKED);
+    peer_mark_dirty(child);
+    return holds_inherit(&child->holds, &parent->holds);
+}
+
+static tpier_status handle_resume(struct peer *peer, struct span blocks)
+{
+    tpier_status status = holds_keep_only(&peer->holds, blocks);
+
+    if (!status) {
+        peer->pid = peer->inbox.sender;
+        peer_set_state(peer, PEER_READY);
+    }
+    return status;
+}
+
+static tpier_status check_turn(const struct peer *peer, const struct message *message)
+{
+    const struct message_kind *kind = message_kind(message->type);
+    bool opens = message->type == MSG_HELLO || message->type == MSG_RESUME;
+
+    if (peer->state == PEER_NEW && message->type != MSG_HELLO)
+        return error_set(TPIER_ERR_PROTOCOL, "the first message must be HELLO");
+    if (peer->state == PEER_FORKED && message->type != MSG_RESUME)
+        return error_set(TPIER_ERR_PROTOCOL, "a forked child's first message must be RESUME");
+    if (peer->state >= PEER_READY && opens)
+        return error_set(TPIER_ERR_PROTOCOL, "%s may only be the first message", kind->name);
+    if (peer->state == PEER_CLOSED && kind->role == ROLE_REQUEST)
+        return error_set(TPIER_ERR_CLOSED, "the connection was closed");
+    return TPIER_OK;
+}
+
+static tpier_status handle_message(struct core *core, struct peer *peer,
+                                   const struct message *message)
+{
+    int fd;
+
+    switch (message->type) {
+    case MSG_HELLO:
+        return handle_hello(peer, message);
+    case MSG_ALLOC:
+        return handle_alloc(core, peer, message);
+    case MSG_PUT:
+        return keys_put(&core->keys, peer, message);
+    case MSG_GET:
+        return keys_get(&core->keys, peer, message, core->memory.now);
+    case MSG_DELETE:
+        return keys_delete(&core->keys, peer, message);
+    case MSG_LIST:
+        return keys_list(&core->keys, peer, message);
+    case MSG_COPY:
+        return handle_copy(core, peer, message);
+    case MSG_STATS:
+        return handle_stats(core, peer, message);
+    case MSG_GPUS:
+        return handle_gpus(core, peer, message);
+    case MSG_STOP:
+        log_line("stopping, at the request of client %s (pid %d)", peer->name.text, peer->pid);
+        core->stop_requested = true;
+        __attribute__((fallthrough));
+    case MSG_PING:
+        peer_send_status(peer, message->id, TPIER_OK);
+        return TPIER_OK;
+    case MSG_RELEASE:
+        return handle_release(peer, message->release.holds);
+    case MSG_UNMAPPED:
+        holds_withdraw_segment(peer, message->unmapped.segment);
+        return TPIER_OK;
+    case MSG_FORK:
+        if (!inbox_take_fd(&peer->inbox, &fd))
+            return error_set(TPIER_ERR_PROTOCOL,
+                             "malformed FORK frame: no descriptor came with it");
+        return handle_fork(core, peer, fd);
+    case MSG_RESUME:
+        return handle_resume(peer, message->resume.blocks);
+    case MSG_CLOSE:
+        peer_set_state(peer, PEER_CLOSED);
+        peer_cancel_waits(peer);
+        return TPIER_OK;
+    default:
+        return error_set(TPIER_ERR_PROTOCOL, "only the daemon may send %s",
+                         message_kind(message->type)->name);
+    }
+}
+
+static void reject(struct peer *peer, const struct frame_header *header, tpier_status status)
+{
+    if (header->id && !header->fds && peer->state >= PEER_READY)
+        peer_send_status(peer, header->id, status);
+    else
+        peer_cut_off(peer, status);
+}
+
+static void handle_frame(struct core *core, struct peer *peer, const struct frame_header *header,
+                         struct span body)
+{
+    struct message message;
+    tpier_status status = message_decode(header, body, &message);
+
+    if (!status)
+        status = check_turn(peer, &message);
+    if (!status)
+        status = handle_message(core, peer, &message);
+    if (status)
+        reject(peer, header, status);
+}
+
+/* Decides whether to buffer a frame that has only begun to arrive. */
+static void admit(struct peer *peer, const struct frame_header *header)
+{
+    tpier_status status = peer_check_budget(peer, header->size);
+
+    if (status) {
+        reject(peer, header, status);
+        peer->skipping = PROTO_HEADER_SIZE + (size_t)header->size;
+    } else {
+        peer->admitted = header->size;
+        peer_recharge(peer);
+    }
+}
+
+static tpier_status check_header(const struct peer *peer, const struct frame_header *header)
+{
+    if (peer->state == PEER_NEW && (header->type != MSG_HELLO || header->size > PROTO_MAX_HELLO))
+        return error_set(TPIER_ERR_PROTOCOL, "malformed frame: the first message must be HELLO");
+    return frame_check_size(header->size);
+}
+
+/* Returns false when more bytes must come first. */
+static bool receive_frame(struct core *core, struct peer *peer)
+{
+    struct frame_header header;
+    struct span body;
+
+    peer->skipping -= inbox_skip(&peer->inbox, peer->skipping);
+    if (!inbox_peek(&peer->inbox, &header))
+        return false;
+
+    tpier_status status = check_header(peer, &header);
+    if (status) {
+        peer_cut_off(peer, status);
+    } else if (inbox_take(&peer->inbox, &header, &body)) {
+        peer->admitted = 0;
+        handle_frame(core, peer, &header, body);
+    } else {
+        if (!peer->admitted)
+            admit(peer, &header);
+        return peer->skipping;
+    }
+    return true;
+}
+
+void core_receive(struct core *core, struct peer *peer)
+{
+    while (peer->state != PEER_CUT_OFF && !peer_is_congested(peer) && receive_frame(core, peer))
+        continue;
+
+    /* A descriptor comes with the first byte of its frame, so none is left once the bytes are gone.
+     */
+    if (peer->inbox.flooded || (peer->inbox.n_fds && !inbox_pending(&peer->inbox)))
+        peer_cut_off(peer,
+                     error_set(TPIER_ERR_PROTOCOL, "it sent descriptors that no frame declares"));
+    peer_tidy(peer);
+}

@@ -1,0 +1,48 @@
+/*
+ * One GPU's memory. One thread makes all of its CUDA calls, and the first makes its context.
+ *
+ * Freeing a segment that another process has open is undefined. So an empty segment stays, and
+ * counts against the limit, until every importer has said that it closed it, or has died.
+ */
+#pragma once
+
+#include "copy/device.h"
+#include "daemon/memory.h"
+
+struct gpu_pool {
+    struct pool pool;
+    struct gpu_info info;
+    int ordinal;
+    struct lane lane;
+    uint64_t reserved; /* bytes in segments */
+    uint64_t retired;  /* segments, ever */
+    TAILQ_HEAD(, allocation) waiting;
+    struct allocation *growing_for;
+    uint64_t growing_by;
+
+    /* These belong to the lane's thread. */
+    struct gpu *gpu;
+    struct device_engine *engine;
+
+    atomic_bool lost; /* a sticky error has ended the context; `cause` is written first */
+    struct error cause;
+};
+
+static inline struct gpu_pool *gpu_pool_of(struct pool *pool)
+{
+    return CONTAINER_OF(pool, struct gpu_pool, pool);
+}
+
+/* A limit of 0 means half of the GPU's memory. */
+MUST_USE tpier_status gpu_pool_init(struct gpu_pool *pool, struct memory *memory, int ordinal,
+                                    const struct gpu_info *info, uint64_t limit);
+
+/* Fails the allocations that wait. */
+void gpu_pool_cancel(struct gpu_pool *pool);
+
+/* There must be no blocks and no jobs. */
+void gpu_pool_deinit(struct gpu_pool *pool);
+
+/* Runs a copy. Only on the pool's lane. */
+MUST_USE tpier_status gpu_pool_copy(struct gpu_pool *pool, const struct copy_layout *layout,
+                                    enum copy_route route);

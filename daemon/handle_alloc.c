@@ -1,0 +1,105 @@
+#include "daemon/handlers.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+struct alloc_request {
+    struct pending pending;
+    struct core *core;
+    struct uuid gpu;
+    struct view view;
+    struct gpu_waiter gpu_waiter;
+    struct allocation allocation;
+};
+
+static tpier_status send_tensor(struct peer *peer, uint64_t id, struct block *block,
+                                const struct view *view)
+{
+    struct buffer descriptor = { 0 };
+
+    descriptor_put(&descriptor, &block->address, view);
+
+    tpier_status status = descriptor.failed ? error_no_memory() : holds_add(peer, block, true);
+    struct message reply = { .type = MSG_TENSOR, .id = id, .tensor = { buffer_span(&descriptor) } };
+    if (!status)
+        peer_send(peer, &reply, -1);
+    buffer_deinit(&descriptor);
+    return status;
+}
+
+static void finish(struct allocation *allocation, tpier_status status)
+{
+    struct alloc_request *request = CONTAINER_OF(allocation, struct alloc_request, allocation);
+    struct peer *peer = pending_end(&request->pending);
+
+    if (peer && !status)
+        status = send_tensor(peer, request->pending.id, allocation->block, &request->view);
+    if (peer && status) {
+        name_largest_holders(request->core, allocation->pool, status);
+        peer_send_status(peer, request->pending.id, status);
+    }
+    block_unref(allocation->block);
+    free(request);
+}
+
+static void allocate_on_gpu(struct gpu_waiter *waiter)
+{
+    struct alloc_request *request = CONTAINER_OF(waiter, struct alloc_request, gpu_waiter);
+    struct allocation *allocation = &request->allocation;
+    tpier_status status = gpus_find(&request->core->gpus, request->gpu, &allocation->pool);
+
+    if (status)
+        finish(allocation, status);
+    else
+        allocation->pool->ops->allocate(allocation);
+}
+
+static tpier_status read_view(const struct msg_alloc *alloc, struct view *view)
+{
+    struct reader in = { .rest = alloc->shape };
+    int64_t shape[LIMIT_DIMENSIONS];
+    int64_t ndim = (int64_t)(alloc->shape.size / sizeof *shape);
+    tpier_status status = view_check_rank(ndim);
+
+    if (status)
+        return status;
+    if (alloc->flags & ~(uint32_t)ALLOC_ZEROED)
+        return error_set(TPIER_ERR_UNSUPPORTED, "unknown ALLOC flags 0x%" PRIx32, alloc->flags);
+    for (int i = 0; i < ndim; i++)
+        shape[i] = (int64_t)reader_u64(&in);
+    if (in.rest.size)
+        return error_set(TPIER_ERR_PROTOCOL, "malformed ALLOC frame: its shape has stray bytes");
+    return view_init(view, dtype_of_word(alloc->dtype), (int)ndim, shape);
+}
+
+tpier_status handle_alloc(struct core *core, struct peer *peer, const struct message *request)
+{
+    struct alloc_request *alloc = malloc(sizeof *alloc);
+
+    if (!alloc)
+        return error_no_memory();
+
+    tpier_status status = read_view(&request->alloc, &alloc->view);
+    if (!status)
+        status = pending_begin(&alloc->pending, peer, request->id);
+    if (status) {
+        free(alloc);
+        return status;
+    }
+
+    alloc->core = core;
+    alloc->gpu = request->alloc.gpu;
+    alloc->allocation = (struct allocation){
+        .pool = &core->host.pool,
+        .size = view_bytes(&alloc->view),
+        .zeroed = request->alloc.flags & ALLOC_ZEROED,
+        .done = finish,
+    };
+    if (uuid_is_host(alloc->gpu)) {
+        core->host.pool.ops->allocate(&alloc->allocation);
+    } else {
+        alloc->gpu_waiter.ready = allocate_on_gpu;
+        gpus_await(&core->gpus, &alloc->gpu_waiter);
+    }
+    return TPIER_OK;
+}

@@ -1,0 +1,19 @@
+/*
+ * The handlers of requests that need more than one part of the core. Each either replies, now or
+ * later, or returns a failure for its caller to reply with.
+ */
+#pragma once
+
+#include "daemon/core.h"
+
+MUST_USE tpier_status handle_alloc(struct core *core, struct peer *peer,
+                                   const struct message *request);
+MUST_USE tpier_status handle_copy(struct core *core, struct peer *peer,
+                                  const struct message *request);
+MUST_USE tpier_status handle_stats(struct core *core, struct peer *peer,
+                                   const struct message *request);
+MUST_USE tpier_status handle_gpus(struct core *core, struct peer *peer,
+                                  const struct message *request);
+
+/* If `status` says that `pool` is full, adds its largest holders to this thread's error. */
+void name_largest_holders(struct core *core, const struct pool *pool, tpier_status status);

@@ -1,0 +1,236 @@
+#include "daemon/holds.h"
+
+#include "daemon/peer.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+static int compare_holds(const struct hold *a, const struct hold *b)
+{
+    return COMPARE(a->id, b->id);
+}
+
+static int compare_imports(const struct import *a, const struct import *b)
+{
+    return COMPARE(a->id, b->id);
+}
+
+TREE_DEFINE(hold_tree, hold, link, compare_holds)
+TREE_DEFINE(import_tree, import, link, compare_imports)
+
+static struct hold *find_hold(struct holds *holds, uint64_t id)
+{
+    return RB_FIND(hold_tree, &holds->blocks, &(struct hold){ .id = id });
+}
+
+static struct import *find_import(struct holds *holds, uint64_t id)
+{
+    return RB_FIND(import_tree, &holds->segments, &(struct import){ .id = id });
+}
+
+static struct import *import_new(struct holds *holds, struct segment *segment)
+{
+    struct import *import = malloc(sizeof *import);
+
+    if (import) {
+        *import = (struct import){ .id = segment->arena.id, .segment = segment };
+        RB_INSERT(import_tree, &holds->segments, import);
+        segment->importers++;
+    }
+    return import;
+}
+
+static void import_free(struct holds *holds, struct import *import)
+{
+    import->segment->importers--;
+    RB_REMOVE(import_tree, &holds->segments, import);
+    free(import);
+}
+
+static struct hold *hold_new(struct holds *holds, struct import *import, struct block *block)
+{
+    struct hold *hold = import ? malloc(sizeof *hold) : NULL;
+
+    if (hold) {
+        *hold =
+            (struct hold){ .id = block->address.id, .block = block_ref(block), .import = import };
+        RB_INSERT(hold_tree, &holds->blocks, hold);
+        import->n_holds++;
+    }
+    return hold;
+}
+
+static void hold_free(struct holds *holds, struct hold *hold)
+{
+    hold->import->n_holds--;
+    block_unref(hold->block);
+    RB_REMOVE(hold_tree, &holds->blocks, hold);
+    free(hold);
+}
+
+/* Frees every hold that is not marked as kept, and every import that has none left. */
+static void drop_unkept(struct holds *holds)
+{
+    struct hold *hold;
+    struct hold *next_hold;
+    struct import *import;
+    struct import *next_import;
+
+    RB_FOREACH_SAFE(hold, hold_tree, &holds->blocks, next_hold) {
+        if (hold->kept)
+            hold->kept = false;
+        else
+            hold_free(holds, hold);
+    }
+    RB_FOREACH_SAFE(import, import_tree, &holds->segments, next_import)
+        if (!import->n_holds)
+            import_free(holds, import);
+}
+
+void holds_deinit(struct holds *holds)
+{
+    drop_unkept(holds);
+}
+
+static tpier_status announce(struct peer *peer, const struct segment *segment)
+{
+    struct message event = { .id = 0 };
+    int fd = -1;
+
+    if (pool_is_host(segment->pool)) {
+        event.type = MSG_HOST_SEGMENT;
+        event.host_segment = (struct msg_host_segment){ segment->arena.id, segment->arena.size };
+        fd = fcntl(segment->fd, F_DUPFD_CLOEXEC, 0);
+        if (fd < 0)
+            return error_set_errno(TPIER_ERR_SYSTEM, "the daemon cannot send a segment");
+    } else {
+        event.type = MSG_CUDA_SEGMENT;
+        event.cuda_segment = (struct msg_cuda_segment){
+            .segment = segment->arena.id,
+            .size = segment->arena.size,
+            .gpu = segment->pool->gpu,
+            .handle = { segment->handle.bytes, sizeof segment->handle.bytes },
+        };
+    }
+    peer_send(peer, &event, fd);
+    return TPIER_OK;
+}
+
+tpier_status holds_add(struct peer *peer, struct block *block, bool writable)
+{
+    struct holds *holds = &peer->holds;
+    struct hold *hold = find_hold(holds, block->address.id);
+
+    if (!hold) {
+        struct import *import = find_import(holds, block->address.segment);
+
+        if (!import && (import = import_new(holds, block->segment))) {
+            tpier_status status = announce(peer, block->segment);
+
+            if (status) {
+                import_free(holds, import);
+                return status;
+            }
+        }
+        hold = hold_new(holds, import, block);
+        if (!hold)
+            return error_no_memory();
+    }
+    hold->count++;
+    hold->writable |= writable;
+    return TPIER_OK;
+}
+
+tpier_status holds_drop(struct holds *holds, uint64_t block, uint64_t count)
+{
+    struct hold *hold = find_hold(holds, block);
+
+    if (!hold || count > hold->count)
+        return error_set(TPIER_ERR_PROTOCOL,
+                         "block %" PRIu64 " is released more often than it is held", block);
+    hold->count -= count;
+    if (!hold->count)
+        hold_free(holds, hold);
+    return TPIER_OK;
+}
+
+static tpier_status not_held(tpier_status status, uint64_t block)
+{
+    return error_set(status, "this connection does not hold block %" PRIu64, block);
+}
+
+tpier_status holds_find(struct holds *holds, const struct block_address *address,
+                        struct hold **hold)
+{
+    *hold = find_hold(holds, address->id);
+    if (!*hold)
+        return not_held(TPIER_ERR_INVALID, address->id);
+    if (memcmp(address, &(*hold)->block->address, sizeof *address) != 0)
+        return error_set(TPIER_ERR_RANGE,
+                         "the descriptor misstates the segment, base or size of block %" PRIu64,
+                         address->id);
+    return TPIER_OK;
+}
+
+tpier_status holds_inherit(struct holds *child, struct holds *parent)
+{
+    struct hold *original;
+
+    RB_FOREACH(original, hold_tree, &parent->blocks) {
+        struct segment *segment = original->block->segment;
+        struct import *import = find_import(child, segment->arena.id) ?: import_new(child, segment);
+        struct hold *hold = hold_new(child, import, original->block);
+
+        if (!hold)
+            return error_no_memory();
+        hold->count = 1;
+        hold->writable = original->writable;
+    }
+    return TPIER_OK;
+}
+
+tpier_status holds_keep_only(struct holds *holds, struct span ids)
+{
+    for (struct reader in = { .rest = ids }; in.rest.size;) {
+        uint64_t id = reader_u64(&in);
+
+        if (!find_hold(holds, id))
+            return not_held(TPIER_ERR_PROTOCOL, id);
+    }
+    for (struct reader in = { .rest = ids }; in.rest.size;)
+        find_hold(holds, reader_u64(&in))->kept = true;
+    drop_unkept(holds);
+    return TPIER_OK;
+}
+
+void holds_withdraw_segment(struct peer *peer, uint64_t segment)
+{
+    struct import *import = find_import(&peer->holds, segment);
+
+    if (!import || import->n_holds)
+        return;
+    import_free(&peer->holds, import);
+    peer_send(peer, &(struct message){ .type = MSG_SEGMENT_GONE, .segment_gone = { segment } }, -1);
+}
+
+bool holds_reach_gpu(struct holds *holds)
+{
+    struct import *import;
+
+    RB_FOREACH(import, import_tree, &holds->segments)
+        if (!pool_is_host(import->segment->pool))
+            return true;
+    return false;
+}
+
+uint64_t holds_bytes_in(struct holds *holds, const struct pool *pool)
+{
+    struct hold *hold;
+    uint64_t bytes = 0;
+
+    RB_FOREACH(hold, hold_tree, &holds->blocks)
+        if (hold->block->segment->pool == pool)
+            bytes += hold->block->address.size;
+    return bytes;
+}

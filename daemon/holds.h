@@ -1,0 +1,59 @@
+/*
+ * The ledger of what one peer has been given: the blocks that it holds, and the segments that it
+ * has been told of. A loan is entered here before the peer hears of it, so this alone is enough to
+ * clean up after a peer that dies at any moment.
+ */
+#pragma once
+
+#include "daemon/memory.h"
+
+struct peer;
+
+struct import {
+    RB_ENTRY(import) link;
+    uint64_t id;
+    struct segment *segment;
+    uint64_t n_holds;
+};
+
+struct hold {
+    RB_ENTRY(hold) link;
+    uint64_t id;
+    struct block *block;
+    struct import *import;
+    uint64_t count; /* descriptors sent and not yet released */
+    bool writable;
+    bool kept; /* scratch, for holds_keep_only() */
+};
+
+/* All zeros is an empty ledger. */
+struct holds {
+    RB_HEAD(hold_tree, hold) blocks;
+    RB_HEAD(import_tree, import) segments;
+};
+
+void holds_deinit(struct holds *holds);
+
+/* Adds one hold, after queueing an event for its segment if that is new to the peer. */
+MUST_USE tpier_status holds_add(struct peer *peer, struct block *block, bool writable);
+
+/* Fails with TPIER_ERR_PROTOCOL unless the peer has that many. */
+MUST_USE tpier_status holds_drop(struct holds *holds, uint64_t block, uint64_t count);
+
+/* Finds the hold that a client's descriptor refers to, and checks what it says of the block. */
+MUST_USE tpier_status holds_find(struct holds *holds, const struct block_address *address,
+                                 struct hold **hold);
+
+/* Gives a forked child one hold on each of its parent's blocks. On failure it has some. */
+MUST_USE tpier_status holds_inherit(struct holds *child, struct holds *parent);
+
+/* Drops the blocks whose ids are not listed, and then the segments that have none. */
+MUST_USE tpier_status holds_keep_only(struct holds *holds, struct span ids);
+
+/* Tells the peer to forget a segment, unless it holds a block there or never knew of it. */
+void holds_withdraw_segment(struct peer *peer, uint64_t segment);
+
+/* Whether the peer's process may have GPU memory of ours open. */
+bool holds_reach_gpu(struct holds *holds);
+
+uint64_t holds_bytes_in(struct holds *holds, const struct pool *pool);

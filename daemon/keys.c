@@ -1,0 +1,279 @@
+#include "daemon/keys.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define PAGE_BYTES (48 * KIB) /* of a listing: quick to make, and outside the buffer budget */
+
+struct key_waiter {
+    struct pending pending;
+    struct keys *keys;
+    struct key *key;
+    TAILQ_ENTRY(key_waiter) on_key;
+    RB_ENTRY(key_waiter) by_deadline;
+    uint64_t newer_than;
+    int64_t deadline;
+};
+
+static int compare_keys(const struct key *a, const struct key *b)
+{
+    return span_compare(a->name, b->name);
+}
+
+static int compare_deadlines(const struct key_waiter *a, const struct key_waiter *b)
+{
+    if (a->deadline != b->deadline)
+        return COMPARE(a->deadline, b->deadline);
+    return COMPARE((uintptr_t)a, (uintptr_t)b);
+}
+
+TREE_DEFINE(key_tree, key, link, compare_keys)
+TREE_DEFINE(deadline_tree, key_waiter, by_deadline, compare_deadlines)
+
+/* `*key` is NULL if the name is sound but unknown. */
+static tpier_status key_find(struct keys *keys, struct span name, struct key **key)
+{
+    *key = RB_FIND(key_tree, &keys->by_name, &(struct key){ .name = name });
+    if (*key)
+        return TPIER_OK;
+    return name.size ? name_check("key", name) : error_set(TPIER_ERR_INVALID, "the key is empty");
+}
+
+static struct key *key_new(struct keys *keys, struct span name)
+{
+    struct key *key = malloc(sizeof *key + name.size);
+
+    if (key) {
+        *key = (struct key){ .name = { memcpy(key + 1, name.data, name.size), name.size } };
+        TAILQ_INIT(&key->waiters);
+        RB_INSERT(key_tree, &keys->by_name, key);
+    }
+    return key;
+}
+
+static void key_free_if_unused(struct keys *keys, struct key *key)
+{
+    if (key->record || !TAILQ_EMPTY(&key->waiters))
+        return;
+    RB_REMOVE(key_tree, &keys->by_name, key);
+    free(key);
+}
+
+static void key_set_record(struct keys *keys, struct key *key, struct stored_record *record)
+{
+    keys->count += (record != NULL) - (key->record != NULL);
+    stored_record_free(key->record);
+    key->record = record;
+    key_free_if_unused(keys, key);
+}
+
+static uint64_t key_version(const struct key *key)
+{
+    return key && key->record ? key->record->version : 0;
+}
+
+static tpier_status not_found(struct span name, const struct key *key, uint64_t newer_than)
+{
+    struct label quoted = label_quote(name.data, name.size);
+
+    if (!key_version(key))
+        return error_set(TPIER_ERR_NOT_FOUND, "there is no key %s", quoted.text);
+    return error_set(TPIER_ERR_NOT_FOUND, "key %s has no version newer than %" PRIu64, quoted.text,
+                     newer_than);
+}
+
+static void waiter_free(struct pending *pending)
+{
+    struct key_waiter *waiter = CONTAINER_OF(pending, struct key_waiter, pending);
+
+    pending_end(pending);
+    TAILQ_REMOVE(&waiter->key->waiters, waiter, on_key);
+    RB_REMOVE(deadline_tree, &waiter->keys->by_deadline, waiter);
+    key_free_if_unused(waiter->keys, waiter->key);
+    free(waiter);
+}
+
+static void wake_waiters(struct key *key)
+{
+    const struct stored_record *record = key->record;
+    struct key_waiter *waiter;
+    struct key_waiter *next;
+
+    TAILQ_FOREACH_SAFE(waiter, &key->waiters, on_key, next) {
+        if (record->version <= waiter->newer_than)
+            continue;
+
+        tpier_status status = stored_record_send(record, waiter->pending.peer, waiter->pending.id);
+        if (status)
+            peer_send_status(waiter->pending.peer, waiter->pending.id, status);
+        waiter_free(&waiter->pending);
+    }
+}
+
+void keys_deinit(struct keys *keys)
+{
+    struct key *key;
+    struct key *next;
+
+    RB_FOREACH_SAFE(key, key_tree, &keys->by_name, next)
+        key_set_record(keys, key, NULL);
+}
+
+static tpier_status check_condition(const struct msg_put *put, uint64_t version)
+{
+    if (put->flags & ~(uint32_t)(PUT_WRITABLE | PUT_IF_VERSION))
+        return error_set(TPIER_ERR_UNSUPPORTED, "unknown PUT flags 0x%" PRIx32, put->flags);
+    if (!(put->flags & PUT_IF_VERSION) || put->if_version == version)
+        return TPIER_OK;
+
+    struct label key = label_quote(put->key.data, put->key.size);
+    if (!put->if_version)
+        return error_set(TPIER_ERR_CONFLICT, "key %s exists already, at version %" PRIu64, key.text,
+                         version);
+    if (!version)
+        return error_set(TPIER_ERR_CONFLICT, "key %s does not exist, so is not at version %" PRIu64,
+                         key.text, put->if_version);
+    return error_set(TPIER_ERR_CONFLICT, "key %s is at version %" PRIu64 ", not %" PRIu64, key.text,
+                     version, put->if_version);
+}
+
+tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request)
+{
+    const struct msg_put *put = &request->put;
+    struct stored_record *record;
+    struct key *key;
+    tpier_status status = key_find(keys, put->key, &key);
+
+    if (!status)
+        status = check_condition(put, key_version(key));
+    if (!status)
+        status = stored_record_new(peer, put->record, put->flags & PUT_WRITABLE, &record);
+    if (status)
+        return status;
+    if (!key && !(key = key_new(keys, put->key))) {
+        stored_record_free(record);
+        return error_no_memory();
+    }
+
+    struct message reply = { .type = MSG_STORED, .id = request->id };
+    reply.stored.version = record->version = ++keys->last_version;
+    key_set_record(keys, key, record);
+    wake_waiters(key);
+    peer_send(peer, &reply, -1);
+    return TPIER_OK;
+}
+
+tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request,
+                      int64_t now)
+{
+    const struct msg_get *get = &request->get;
+    struct key *key;
+    tpier_status status = key_find(keys, get->key, &key);
+
+    if (status)
+        return status;
+    if (key && key_version(key) > get->newer_than)
+        return stored_record_send(key->record, peer, request->id);
+    if (get->timeout == 0)
+        return not_found(get->key, key, get->newer_than);
+
+    struct key_waiter *waiter = malloc(sizeof *waiter);
+    if (!waiter)
+        return error_no_memory();
+    status = pending_begin(&waiter->pending, peer, request->id);
+    if (!status && !key && !(key = key_new(keys, get->key))) {
+        pending_end(&waiter->pending);
+        status = error_no_memory();
+    }
+    if (status) {
+        free(waiter);
+        return status;
+    }
+
+    waiter->pending.cancel = waiter_free;
+    waiter->keys = keys;
+    waiter->key = key;
+    waiter->newer_than = get->newer_than;
+    waiter->deadline = clock_deadline(now, get->timeout);
+    TAILQ_INSERT_TAIL(&key->waiters, waiter, on_key);
+    RB_INSERT(deadline_tree, &keys->by_deadline, waiter);
+    return TPIER_OK;
+}
+
+tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct message *request)
+{
+    struct key *key;
+    tpier_status status = key_find(keys, request->delete.key, &key);
+
+    if (status)
+        return status;
+    if (!key || !key->record)
+        return not_found(request->delete.key, NULL, 0);
+    key_set_record(keys, key, NULL);
+    peer_send_status(peer, request->id, TPIER_OK);
+    return TPIER_OK;
+}
+
+static struct key *skip_to_record(struct key *key)
+{
+    while (key && !key->record)
+        key = RB_NEXT(key_tree, NULL, key);
+    return key;
+}
+
+struct key *keys_next(struct keys *keys, struct key *previous)
+{
+    return skip_to_record(previous ? RB_NEXT(key_tree, NULL, previous)
+                                   : RB_MIN(key_tree, &keys->by_name));
+}
+
+tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request)
+{
+    const struct msg_list *list = &request->list;
+    struct key from = { .name = span_compare(list->after, list->prefix) > 0 ? list->after
+                                                                            : list->prefix };
+    struct key *key = skip_to_record(RB_NFIND(key_tree, &keys->by_name, &from));
+    struct message reply = { .type = MSG_KEY_PAGE, .id = request->id };
+    struct buffer page = { 0 };
+
+    if (key && span_compare(key->name, list->after) == 0)
+        key = keys_next(keys, key);
+    for (; key && span_starts_with(key->name, list->prefix); key = keys_next(keys, key)) {
+        const struct stored_record *record = key->record;
+
+        if (page.size >= PAGE_BYTES || page.failed) {
+            reply.key_page.more = true;
+            break;
+        }
+        key_entry_put(&page, &(struct key_entry){ key->name, record->version, record->flags,
+                                                  record->n_tensors, record->bytes });
+    }
+
+    tpier_status status = page.failed ? error_no_memory() : TPIER_OK;
+    reply.key_page.entries = buffer_span(&page);
+    if (!status)
+        peer_send(peer, &reply, -1);
+    buffer_deinit(&page);
+    return status;
+}
+
+int64_t keys_next_deadline(struct keys *keys)
+{
+    const struct key_waiter *first = RB_MIN(deadline_tree, &keys->by_deadline);
+
+    return first ? first->deadline : NEVER;
+}
+
+void keys_expire(struct keys *keys, int64_t now)
+{
+    struct key_waiter *waiter;
+    struct key_waiter *next;
+
+    RB_FOREACH_SAFE(waiter, deadline_tree, &keys->by_deadline, next) {
+        if (waiter->deadline > now)
+            break;
+        peer_send_status(waiter->pending.peer, waiter->pending.id,
+                         not_found(waiter->key->name, waiter->key, waiter->newer_than));
+        waiter_free(&waiter->pending);
+    }
+}

@@ -1,0 +1,42 @@
+/*
+ * Keys, and the requests that wait for them. One counter numbers the versions of all keys, so a
+ * key's versions rise even across its deletion.
+ *
+ * Each handler either replies, now or later, or returns a failure for its caller to reply with.
+ */
+#pragma once
+
+#include "daemon/stored_record.h"
+
+/* It exists while it has a record or a waiter. */
+struct key {
+    RB_ENTRY(key) link;
+    struct span name;
+    struct stored_record *record;
+    TAILQ_HEAD(, key_waiter) waiters;
+};
+
+/* All zeros is an empty table. */
+struct keys {
+    RB_HEAD(key_tree, key) by_name;
+    RB_HEAD(deadline_tree, key_waiter) by_deadline;
+    uint64_t count; /* that have a record */
+    uint64_t last_version;
+};
+
+/* There must be no waiters. */
+void keys_deinit(struct keys *keys);
+
+MUST_USE tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request);
+MUST_USE tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request,
+                               int64_t now);
+MUST_USE tpier_status keys_delete(struct keys *keys, struct peer *peer,
+                                  const struct message *request);
+MUST_USE tpier_status keys_list(struct keys *keys, struct peer *peer,
+                                const struct message *request);
+
+int64_t keys_next_deadline(struct keys *keys);
+void keys_expire(struct keys *keys, int64_t now);
+
+/* Iterates over the keys that have a record, in order. NULL starts, and ends. */
+struct key *keys_next(struct keys *keys, struct key *previous);

@@ -1,0 +1,96 @@
+#include "daemon/listener.h"
+
+#include "util/system.h"
+#include "util/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static struct label quoted_path(const struct listener *listener)
+{
+    const char *path = listener->endpoint.address.sun_path;
+
+    return label_quote(path, strlen(path));
+}
+
+/* The lock file is never removed: a rival could have it open, and would then lock a ghost. */
+static tpier_status take_lock(struct listener *listener)
+{
+    char path[sizeof listener->endpoint.address.sun_path + sizeof ".lock"];
+
+    snprintf(path, sizeof path, "%s.lock", listener->endpoint.address.sun_path);
+    listener->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (listener->lock >= 0 && flock(listener->lock, LOCK_EX | LOCK_NB) == 0)
+        return TPIER_OK;
+    if (errno == EWOULDBLOCK)
+        return error_set(TPIER_ERR_CONFLICT, "a daemon is running on %s already",
+                         quoted_path(listener).text);
+    return error_set_errno(TPIER_ERR_SYSTEM, "cannot lock %s",
+                           label_quote(path, strlen(path)).text);
+}
+
+/* Removes a socket that nobody listens on, and nothing else. */
+static tpier_status remove_stale(const struct listener *listener)
+{
+    const struct sockaddr_un *address = &listener->endpoint.address;
+    struct stat about;
+
+    if (lstat(address->sun_path, &about) < 0)
+        return TPIER_OK;
+    if (!S_ISSOCK(about.st_mode))
+        return error_set(TPIER_ERR_INVALID, "%s exists, and is not a socket",
+                         quoted_path(listener).text);
+
+    int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    bool stale = connect(probe, address, sizeof *address) < 0 && errno == ECONNREFUSED;
+    fd_close(&probe);
+    if (!stale)
+        return error_set(TPIER_ERR_INVALID, "another program is using the socket %s",
+                         quoted_path(listener).text);
+    unlink(address->sun_path);
+    return TPIER_OK;
+}
+
+static tpier_status bind_socket(struct listener *listener)
+{
+    const struct sockaddr_un *address = &listener->endpoint.address;
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+
+    /* On Linux, the file gets the mode that the socket has when it is bound. */
+    if (fd < 0 || fchmod(fd, 0600) < 0 || bind(fd, address, sizeof *address) < 0 ||
+        listen(fd, SOMAXCONN) < 0) {
+        fd_close(&fd);
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot listen on %s", quoted_path(listener).text);
+    }
+    listener->socket = fd;
+    return TPIER_OK;
+}
+
+tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint)
+{
+    *listener = (struct listener){ .endpoint = *endpoint, .lock = -1, .socket = -1 };
+
+    tpier_status status = endpoint_make_directory(endpoint);
+    if (!status)
+        status = take_lock(listener);
+    if (!status)
+        status = remove_stale(listener);
+    if (!status)
+        status = bind_socket(listener);
+    if (status)
+        listener_close(listener);
+    return status;
+}
+
+void listener_close(struct listener *listener)
+{
+    if (listener->socket >= 0)
+        unlink(listener->endpoint.address.sun_path);
+    fd_close(&listener->socket);
+    fd_close(&listener->lock);
+}

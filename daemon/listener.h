@@ -1,0 +1,17 @@
+/*
+ * The listening socket. A daemon holds the lock on SOCKET.lock for life, and only the holder
+ * unlinks the socket, so a socket that is there when the lock is free must be stale.
+ */
+#pragma once
+
+#include "proto/endpoint.h"
+
+struct listener {
+    struct endpoint endpoint;
+    int lock;
+    int socket;
+};
+
+/* Fails with TPIER_ERR_CONFLICT if another daemon holds the lock. */
+MUST_USE tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint);
+void listener_close(struct listener *listener);

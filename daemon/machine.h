@@ -1,0 +1,13 @@
+/* What this machine, and the limits set on this process, allow. */
+#pragma once
+
+#include <stdint.h>
+
+/* The least of physical memory and the limits of this process's cgroup and its ancestors. */
+uint64_t machine_memory(void);
+
+/* The tightest memory limit for the cgroups listed in `membership`, mounted under `root`. */
+uint64_t cgroup_memory_limit(const char *membership, const char *root);
+
+/* Raises the limit on file descriptors as far as it goes, and returns it. */
+uint64_t machine_raise_fd_limit(void);

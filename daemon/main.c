@@ -1,0 +1,206 @@
+#include "daemon/log.h"
+#include "daemon/machine.h"
+#include "daemon/transport/server.h"
+
+#include <fcntl.h>
+#include <getopt.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    EXIT_USAGE = 2,
+    SPARE_FDS = 64, /* for segments, CUDA and forks, which clients must not crowd out */
+};
+
+static const char usage[] =
+    "Usage: tpierd [OPTION]...\n"
+    "Own host and GPU memory, and share it with the processes of this user.\n"
+    "\n"
+    "  --socket PATH        listen here (default: $TPIER_SOCKET, else a private path)\n"
+    "  --host-limit SIZE    such as 8G (default: half of memory, or of the cgroup's limit)\n"
+    "  --device-limit SIZE  on each GPU (default: half of its memory)\n"
+    "  --exit-idle SECONDS  exit after this long with no clients and no keys\n"
+    "  --detach             go into the background once listening, and log to SOCKET.log;\n"
+    "                       succeed quietly if a daemon is running there already\n"
+    "  --help, --version\n";
+
+struct options {
+    const char *socket;
+    bool detach;
+    struct server_config server;
+};
+
+static _Noreturn void wrong_usage(const char *problem, const char *argument)
+{
+    log_line("%s %s; see tpierd --help", problem, label_quote(argument, strlen(argument)).text);
+    exit(EXIT_USAGE);
+}
+
+static uint64_t parse_limit(const char *text)
+{
+    uint64_t bytes;
+
+    if (!text_parse_bytes(text, &bytes) || !bytes)
+        wrong_usage("a limit is a size above 0, such as 512M or 8G, and not", text);
+    return bytes;
+}
+
+static int64_t parse_seconds(const char *text)
+{
+    char *end;
+    double seconds = strtod(text, &end);
+
+    if (end == text || *end || !(seconds > 0 && seconds < 1e9))
+        wrong_usage("--exit-idle takes a number of seconds above 0, and not", text);
+    return (int64_t)(seconds * (double)SECOND);
+}
+
+static void parse_options(int argc, char **argv, struct options *options)
+{
+    enum {
+        SOCKET = 256,
+        HOST_LIMIT,
+        DEVICE_LIMIT,
+        EXIT_IDLE,
+        DETACH,
+        VERSION
+    };
+    static const struct option known[] = {
+        { "socket", required_argument, NULL, SOCKET },
+        { "host-limit", required_argument, NULL, HOST_LIMIT },
+        { "device-limit", required_argument, NULL, DEVICE_LIMIT },
+        { "exit-idle", required_argument, NULL, EXIT_IDLE },
+        { "detach", no_argument, NULL, DETACH },
+        { "help", no_argument, NULL, 'h' },
+        { "version", no_argument, NULL, VERSION },
+        { 0 },
+    };
+
+    for (;;) {
+        const char *word = argv[optind];
+
+        switch (getopt_long(argc, argv, "+:h", known, NULL)) {
+        case -1:
+            if (optind < argc)
+                wrong_usage("unexpected argument", argv[optind]);
+            return;
+        case SOCKET:
+            options->socket = optarg;
+            break;
+        case HOST_LIMIT:
+            options->server.core.host_limit = parse_limit(optarg);
+            break;
+        case DEVICE_LIMIT:
+            options->server.core.device_limit = parse_limit(optarg);
+            break;
+        case EXIT_IDLE:
+            options->server.exit_when_unused = parse_seconds(optarg);
+            break;
+        case DETACH:
+            options->detach = true;
+            break;
+        case 'h':
+            fputs(usage, stdout);
+            exit(EXIT_SUCCESS);
+        case VERSION:
+            puts("tpierd " TPIER_BUILD_VERSION);
+            exit(EXIT_SUCCESS);
+        case ':':
+            wrong_usage("a value must follow", word);
+        default:
+            wrong_usage("unknown option", word);
+        }
+    }
+}
+
+/* If one of these were closed, a segment could take its number and receive the log. */
+static void fill_standard_streams(void)
+{
+    int fd;
+
+    do
+        fd = open("/dev/null", O_RDWR);
+    while (fd >= 0 && fd <= STDERR_FILENO);
+    fd_close(&fd);
+}
+
+static void prepare_signals(void)
+{
+    sigset_t stop_signals;
+
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    sigemptyset(&stop_signals);
+    sigaddset(&stop_signals, SIGTERM);
+    sigaddset(&stop_signals, SIGINT);
+    sigprocmask(SIG_SETMASK, &stop_signals, NULL);
+}
+
+/* Returns in the child only. Clients can connect already, so the parent has nothing to wait for. */
+static tpier_status detach(const struct endpoint *endpoint)
+{
+    const char *socket = endpoint->address.sun_path;
+    char path[sizeof endpoint->address.sun_path + sizeof ".log"];
+
+    snprintf(path, sizeof path, "%s.log", socket);
+
+    int log = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0600);
+    int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    pid_t child = log < 0 || null < 0 ? -1 : fork();
+    if (child > 0)
+        _exit(EXIT_SUCCESS);
+
+    /* A relative socket needs the working directory, to be unlinked at the end. */
+    bool detached = child == 0 && setsid() > 0 && (socket[0] != '/' || chdir("/") == 0) &&
+                    dup2(null, STDIN_FILENO) >= 0 && dup2(null, STDOUT_FILENO) >= 0 &&
+                    dup2(log, STDERR_FILENO) >= 0;
+    fd_close(&log);
+    fd_close(&null);
+    return detached ? TPIER_OK : error_set_errno(TPIER_ERR_SYSTEM, "cannot detach");
+}
+
+static tpier_status run(const struct options *options)
+{
+    struct endpoint endpoint;
+    struct listener listener;
+    tpier_status status = endpoint_resolve(&endpoint, options->socket);
+
+    if (!status)
+        status = listener_open(&listener, &endpoint);
+    if (status)
+        return status == TPIER_ERR_CONFLICT && options->detach ? TPIER_OK : status;
+
+    status = options->detach ? detach(&endpoint) : TPIER_OK;
+    if (status) {
+        listener_close(&listener);
+        return status;
+    }
+    log_line("listening on %s, with up to %s of host memory",
+             label_quote(endpoint.address.sun_path, strlen(endpoint.address.sun_path)).text,
+             label_bytes(options->server.core.host_limit).text);
+    return server_run(&listener, &options->server);
+}
+
+int main(int argc, char **argv)
+{
+    struct options options = {
+        .server.core = { .host_limit = machine_memory() / 2, .copy_threads = cpu_count() },
+        .server.exit_when_unused = -1,
+    };
+
+    parse_options(argc, argv, &options);
+    if (options.detach)
+        closefrom(STDERR_FILENO + 1);
+    fill_standard_streams();
+    prepare_signals();
+
+    uint64_t fds = machine_raise_fd_limit();
+    options.server.max_clients = (unsigned)MIN(fds - MIN(SPARE_FDS, fds / 2), LIMIT_CLIENTS);
+
+    if (run(&options) == TPIER_OK)
+        return EXIT_SUCCESS;
+    log_line("%s", error_message());
+    return EXIT_FAILURE;
+}

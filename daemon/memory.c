@@ -1,0 +1,111 @@
+#include "daemon/memory.h"
+
+#include "util/text.h"
+
+#include <stdlib.h>
+
+#define SWEEP_INTERVAL (SECOND / 2)
+
+void memory_sweep_soon(struct memory *memory)
+{
+    memory->sweep_at = MIN(memory->sweep_at, memory->now + SWEEP_INTERVAL);
+}
+
+tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why)
+{
+    return error_set(TPIER_ERR_FULL,
+                     "the store is full: cannot allocate %s on %s, where %s of the limit of %s "
+                     "(--%s-limit) is in use%s%s",
+                     label_bytes(size).text, pool->name, label_bytes(pool->used).text,
+                     label_bytes(pool->limit).text, pool_is_host(pool) ? "host" : "device",
+                     why ? " and " : "", why ? why : "");
+}
+
+tpier_status pool_add_segment(struct pool *pool, struct segment *segment, uint64_t size)
+{
+    tpier_status status = heap_add(&pool->heap, &segment->arena, ++pool->memory->last_id, size);
+
+    if (status)
+        return status;
+    segment->pool = pool;
+    segment->last_used = pool->memory->now;
+    LIST_INSERT_HEAD(&pool->segments, segment, link);
+    memory_sweep_soon(pool->memory);
+    return TPIER_OK;
+}
+
+void pool_remove_segment(struct segment *segment)
+{
+    struct pool *pool = segment->pool;
+
+    if (segment->importers)
+        pool->memory->withdraw(pool->memory, segment);
+    heap_remove(&pool->heap, &segment->arena);
+    LIST_REMOVE(segment, link);
+}
+
+tpier_status pool_cut_block(struct pool *pool, uint64_t size, struct block **block)
+{
+    struct extent *extent;
+
+    *block = NULL;
+    if (block_footprint(size) > pool->limit - pool->used)
+        return pool_refuse(pool, size, NULL);
+
+    tpier_status status = heap_take(&pool->heap, block_footprint(size), &extent);
+    if (status || !extent)
+        return status;
+
+    *block = malloc(sizeof **block);
+    if (!*block) {
+        heap_give_back(&pool->heap, extent);
+        return error_no_memory();
+    }
+    **block = (struct block){
+        .address = { ++pool->memory->last_id, extent->arena->id, extent->offset, size },
+        .segment = CONTAINER_OF(extent->arena, struct segment, arena),
+        .extent = extent,
+        .references = 1,
+    };
+    pool->used += extent->size;
+    pool->memory->n_blocks++;
+    return TPIER_OK;
+}
+
+void allocation_finish(struct allocation *allocation, tpier_status status)
+{
+    if (status) {
+        block_unref(allocation->block);
+        allocation->block = NULL;
+    }
+    allocation->done(allocation, status);
+}
+
+static void finish_prepared(struct job *job, tpier_status status)
+{
+    allocation_finish(CONTAINER_OF(job, struct allocation, job), status);
+}
+
+void allocation_prepare(struct allocation *allocation, struct lane *lane, int64_t steps,
+                        tpier_status (*prepare)(struct job *job, int64_t step))
+{
+    allocation->job.run = prepare;
+    allocation->job.finish = finish_prepared;
+    allocation->job.steps = steps;
+    lane_submit(lane, &allocation->job);
+}
+
+void block_unref(struct block *block)
+{
+    if (!block || --block->references)
+        return;
+
+    struct pool *pool = block->segment->pool;
+    pool->ops->block_freed(block);
+    pool->used -= block->extent->size;
+    pool->memory->n_blocks--;
+    block->segment->last_used = pool->memory->now;
+    heap_give_back(&pool->heap, block->extent);
+    memory_sweep_soon(pool->memory);
+    free(block);
+}

@@ -1,0 +1,127 @@
+/*
+ * The daemon's memory. There is a pool for the host and one for each GPU. A pool has segments,
+ * which clients map whole, and blocks are cut from those. A block lives while it has references:
+ * from keys, from clients and from jobs. Only the event loop's thread changes any of this.
+ */
+#pragma once
+
+#include "daemon/heap.h"
+#include "daemon/workers.h"
+#include "gpu/gpu.h"
+#include "proto/record.h"
+
+#include <stdatomic.h>
+
+#define BLOCK_ALIGNMENT 256
+#define KEEP_WARM (5 * SECOND) /* how long unused memory is kept for reuse */
+
+struct segment {
+    struct arena arena;
+    struct pool *pool;
+    LIST_ENTRY(segment) link;
+    uint64_t address;   /* in the daemon; a device address in a GPU's pool */
+    unsigned importers; /* peers that have been told of it, and may have it mapped */
+    int64_t last_used;
+    struct job job; /* that creates or destroys it */
+
+    int fd; /* on the host */
+    struct chunk *chunks;
+    struct gpu_handle handle; /* on a GPU */
+};
+
+struct block {
+    struct block_address address;
+    struct segment *segment;
+    struct extent *extent;
+    uint64_t references;
+};
+
+/* A request for a block. Its owner fills in the first four fields, and keeps it until done(). */
+struct allocation {
+    struct pool *pool;
+    uint64_t size;
+    bool zeroed;
+    /* On success the owner has one reference to `block`. */
+    void (*done)(struct allocation *allocation, tpier_status status);
+
+    struct block *block;
+    struct job job;
+    TAILQ_ENTRY(allocation) link; /* while it waits for a GPU segment */
+    int64_t give_up_at;
+    uint64_t refused_at; /* 1 + the pool's count of retired segments when the driver said no */
+};
+
+/* What differs between the host and a GPU. */
+struct pool_ops {
+    void (*allocate)(struct allocation *allocation); /* calls done(), now or later */
+    void (*block_freed)(struct block *block);
+    bool (*sweep)(
+        struct pool *pool); /* gives idle memory back; true if it should be called again */
+};
+
+struct pool {
+    const struct pool_ops *ops;
+    struct memory *memory;
+    struct uuid gpu;
+    char name[sizeof(struct uuid_name)];
+    struct heap heap;
+    LIST_HEAD(, segment) segments;
+    uint64_t limit;
+    uint64_t used; /* by blocks */
+};
+
+/* What all pools share. */
+struct memory {
+    struct workers workers;
+    int64_t now;
+    int64_t sweep_at;
+    uint64_t last_id;
+    uint64_t n_blocks;
+    /* Makes every importer forget an empty segment that is about to go. */
+    void (*withdraw)(struct memory *memory, struct segment *segment);
+};
+
+/* Asks for a sweep before long. */
+void memory_sweep_soon(struct memory *memory);
+
+static inline bool pool_is_host(const struct pool *pool)
+{
+    return uuid_is_host(pool->gpu);
+}
+
+/* What a block of `size` bytes counts for. An empty one needs an address too. */
+static inline uint64_t block_footprint(uint64_t size)
+{
+    return ROUND_UP(MAX(size, 1), BLOCK_ALIGNMENT);
+}
+
+/* Fails with TPIER_ERR_FULL, saying that `size` more bytes do not fit, and why if `why` is set. */
+MUST_USE tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why);
+
+MUST_USE tpier_status pool_add_segment(struct pool *pool, struct segment *segment, uint64_t size);
+
+/* Takes an empty segment out of use. The caller destroys it. */
+void pool_remove_segment(struct segment *segment);
+
+/* Cuts a block within the limit. `*block` is NULL if that takes a new segment. */
+MUST_USE tpier_status pool_cut_block(struct pool *pool, uint64_t size, struct block **block);
+
+/* Ends an allocation whose block, if it has one, is ready or could not be made so. */
+void allocation_finish(struct allocation *allocation, tpier_status status);
+
+/* Runs `prepare` for each of `steps` on a lane, and then ends the allocation. */
+void allocation_prepare(struct allocation *allocation, struct lane *lane, int64_t steps,
+                        tpier_status (*prepare)(struct job *job, int64_t step));
+
+static inline struct block *block_ref(struct block *block)
+{
+    block->references++;
+    return block;
+}
+
+void block_unref(struct block *block);
+
+static inline uint64_t block_start(const struct block *block)
+{
+    return block->segment->address + block->address.base;
+}

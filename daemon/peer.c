@@ -1,0 +1,220 @@
+#include "daemon/peer.h"
+
+#include "daemon/log.h"
+
+#include <stdlib.h>
+
+/*
+ * Every peer may have small buffers. Large ones come out of a budget, for each peer and for all,
+ * and a request that would pass it is refused. Stalled peers lose their share first.
+ */
+#define SMALL_BUFFER (64 * KIB)
+#define PEER_BUDGET (3 * (uint64_t)LIMIT_FRAME_BYTES)
+#define TOTAL_BUDGET (512 * MIB)
+#define STALLED_AFTER (2 * SECOND)
+
+void peers_init(struct peers *peers, const int64_t *now)
+{
+    *peers = (struct peers){ .now = now };
+    TAILQ_INIT(&peers->dirty);
+}
+
+static void mark_clean(struct peer *peer)
+{
+    if (peer->dirty)
+        TAILQ_REMOVE(&peer->peers->dirty, peer, dirty_link);
+    peer->dirty = false;
+}
+
+void peer_mark_dirty(struct peer *peer)
+{
+    if (!peer->dirty)
+        TAILQ_INSERT_TAIL(&peer->peers->dirty, peer, dirty_link);
+    peer->dirty = true;
+}
+
+struct peer *peers_next_dirty(struct peers *peers)
+{
+    struct peer *peer = TAILQ_FIRST(&peers->dirty);
+
+    if (peer)
+        mark_clean(peer);
+    return peer;
+}
+
+struct peer *peer_new(struct peers *peers, pid_t pid)
+{
+    struct peer *peer = malloc(sizeof *peer);
+
+    if (!peer)
+        return NULL;
+    *peer = (struct peer){
+        .peers = peers,
+        .pid = pid,
+        .name = label_quote("", 0),
+        .last_moved = *peers->now,
+        .new_socket = -1,
+    };
+    LIST_INSERT_HEAD(&peers->all, peer, link);
+    peers->count++;
+    return peer;
+}
+
+void peer_free(struct peer *peer)
+{
+    peer->deaf = true;
+    peer_set_state(peer, PEER_CUT_OFF);
+    peer_tidy(peer);
+    holds_deinit(&peer->holds);
+    fd_close(&peer->new_socket);
+    mark_clean(peer);
+    LIST_REMOVE(peer, link);
+    peer->peers->count--;
+    free(peer);
+}
+
+void peer_set_state(struct peer *peer, enum peer_state state)
+{
+    peer->peers->n_ready -= peer->state == PEER_READY;
+    peer->state = state;
+    peer->peers->n_ready += peer->state == PEER_READY;
+    peer_recharge(peer);
+}
+
+void peer_cancel_waits(struct peer *peer)
+{
+    struct pending *pending;
+    struct pending *next;
+
+    LIST_FOREACH_SAFE(pending, &peer->pending, link, next) {
+        if (pending->cancel) {
+            peer_send_status(peer, pending->id,
+                             error_set(TPIER_ERR_CLOSED, "the connection was closed"));
+            pending->cancel(pending);
+        }
+    }
+}
+
+void peer_cut_off(struct peer *peer, tpier_status status)
+{
+    struct message fatal = {
+        .type = MSG_FATAL,
+        .fatal = { status, span_of_string(error_message()) },
+    };
+
+    if (peer->state == PEER_CUT_OFF)
+        return;
+    log_line("cutting off client %s (pid %d): %s", peer->name.text, peer->pid, error_message());
+    if (!peer->deaf && outbox_push(&peer->outbox, &fatal, -1))
+        peer->deaf = true;
+    peer_set_state(peer, PEER_CUT_OFF);
+    peer_mark_dirty(peer);
+}
+
+void peer_send(struct peer *peer, const struct message *message, int fd)
+{
+    if (peer->deaf || peer->state == PEER_CUT_OFF) {
+        fd_close(&fd);
+        return;
+    }
+
+    tpier_status status = outbox_push(&peer->outbox, message, fd);
+    if (status)
+        peer_cut_off(peer, status);
+    peer_recharge(peer);
+    peer_mark_dirty(peer);
+}
+
+void peer_send_status(struct peer *peer, uint64_t id, tpier_status status)
+{
+    struct message reply = { .type = status ? MSG_FAILED : MSG_DONE, .id = id };
+
+    if (status)
+        reply.failed = (struct msg_failed){ status, span_of_string(error_message()) };
+    peer_send(peer, &reply, -1);
+}
+
+bool peer_is_congested(const struct peer *peer)
+{
+    return !peer->deaf && outbox_pending(&peer->outbox) > SMALL_BUFFER;
+}
+
+void peer_recharge(struct peer *peer)
+{
+    size_t charge = peer_is_congested(peer) ? outbox_pending(&peer->outbox) : 0;
+
+    if (peer->state != PEER_CUT_OFF && peer->admitted > SMALL_BUFFER)
+        charge += peer->admitted;
+    peer->peers->buffered += charge - peer->charged;
+    peer->charged = charge;
+}
+
+static void evict_stalled(struct peers *peers, const struct peer *spared)
+{
+    struct peer *peer;
+
+    LIST_FOREACH(peer, &peers->all, link) {
+        if (peer == spared || !peer->charged || *peers->now - peer->last_moved < STALLED_AFTER)
+            continue;
+        peer->deaf = true;
+        peer_cut_off(peer, error_set(TPIER_ERR_FULL, "it stalled with %s in the daemon's buffers",
+                                     label_bytes(peer->charged).text));
+        peer_recharge(peer);
+        peer_mark_dirty(peer);
+    }
+}
+
+tpier_status peer_check_budget(struct peer *peer, size_t size)
+{
+    struct peers *peers = peer->peers;
+
+    if (size <= SMALL_BUFFER && !peer_is_congested(peer))
+        return TPIER_OK;
+    if (peer->charged + size > PEER_BUDGET)
+        return error_set(TPIER_ERR_FULL, "this client's unread replies pass the limit of %s",
+                         label_bytes(PEER_BUDGET).text);
+    if (peers->buffered + size > TOTAL_BUDGET)
+        evict_stalled(peers, peer);
+    if (peers->buffered + size > TOTAL_BUDGET)
+        return error_set(TPIER_ERR_FULL, "frames in transit pass the limit of %s; try again",
+                         label_bytes(TOTAL_BUDGET).text);
+    return TPIER_OK;
+}
+
+void peer_tidy(struct peer *peer)
+{
+    if (peer->state == PEER_CUT_OFF) {
+        peer_cancel_waits(peer);
+        while (!LIST_EMPTY(&peer->pending))
+            pending_end(LIST_FIRST(&peer->pending));
+        inbox_deinit(&peer->inbox);
+    }
+    if (peer->deaf)
+        outbox_deinit(&peer->outbox);
+    inbox_trim(&peer->inbox);
+    peer_recharge(peer);
+}
+
+tpier_status pending_begin(struct pending *pending, struct peer *peer, uint64_t id)
+{
+    if (peer->n_pending == LIMIT_PENDING_REQUESTS)
+        return error_set(TPIER_ERR_LIMIT,
+                         "this request passes the limit of %d unanswered requests on a connection",
+                         LIMIT_PENDING_REQUESTS);
+    *pending = (struct pending){ .peer = peer, .id = id };
+    LIST_INSERT_HEAD(&peer->pending, pending, link);
+    peer->n_pending++;
+    return TPIER_OK;
+}
+
+struct peer *pending_end(struct pending *pending)
+{
+    struct peer *peer = pending->peer;
+
+    if (peer) {
+        LIST_REMOVE(pending, link);
+        peer->n_pending--;
+        pending->peer = NULL;
+    }
+    return peer;
+}

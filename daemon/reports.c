@@ -1,0 +1,135 @@
+/* What the daemon says about itself. */
+#include "daemon/handlers.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    HOLDERS_NAMED = 3
+};
+
+tpier_status handle_stats(struct core *core, struct peer *peer, const struct message *request)
+{
+    struct message reply = { .type = MSG_COUNTERS, .id = request->id };
+
+    reply.counters = (struct msg_counters){
+        .pid = (uint64_t)getpid(),
+        .clients = core->peers.n_ready,
+        .keys = core->keys.count,
+        .blocks = core->memory.n_blocks,
+        .host_bytes_used = core->host.pool.used,
+        .host_bytes_resident = core->host.resident,
+        .host_bytes_limit = core->host.pool.limit,
+        .copies = core->copies,
+        .bytes_copied = core->bytes_copied,
+    };
+    for (int i = 0; i < core->gpus.count; i++) {
+        reply.counters.device_bytes_used += core->gpus.pools[i].pool.used;
+        reply.counters.device_bytes_reserved += core->gpus.pools[i].reserved;
+    }
+    peer_send(peer, &reply, -1);
+    return TPIER_OK;
+}
+
+struct gpus_request {
+    struct pending pending;
+    struct gpu_waiter waiter;
+    struct gpus *gpus;
+};
+
+static void send_gpus(struct gpu_waiter *waiter)
+{
+    struct gpus_request *request = CONTAINER_OF(waiter, struct gpus_request, waiter);
+    struct peer *peer = pending_end(&request->pending);
+    struct message reply = { .type = MSG_GPU_LIST, .id = request->pending.id };
+    struct buffer list = { 0 };
+
+    for (int i = 0; i < request->gpus->count; i++) {
+        const struct gpu_pool *gpu = &request->gpus->pools[i];
+
+        gpu_entry_put(&list, &(struct gpu_entry){ gpu->info.uuid, span_of_string(gpu->info.name),
+                                                  gpu->pool.used, gpu->reserved, gpu->pool.limit });
+    }
+    reply.gpu_list.entries = buffer_span(&list);
+    if (peer && list.failed)
+        peer_send_status(peer, reply.id, error_no_memory());
+    else if (peer)
+        peer_send(peer, &reply, -1);
+    buffer_deinit(&list);
+    free(request);
+}
+
+tpier_status handle_gpus(struct core *core, struct peer *peer, const struct message *request)
+{
+    struct gpus_request *listing = malloc(sizeof *listing);
+
+    if (!listing)
+        return error_no_memory();
+
+    tpier_status status = pending_begin(&listing->pending, peer, request->id);
+    if (status) {
+        free(listing);
+        return status;
+    }
+    listing->gpus = &core->gpus;
+    listing->waiter.ready = send_gpus;
+    gpus_await(&core->gpus, &listing->waiter);
+    return TPIER_OK;
+}
+
+struct holder {
+    uint64_t bytes;
+    const struct key *key; /* or else */
+    const struct peer *peer;
+};
+
+static void rank_holder(struct holder *largest, struct holder holder)
+{
+    int place = HOLDERS_NAMED;
+
+    for (; place > 0 && holder.bytes > largest[place - 1].bytes; place--)
+        if (place < HOLDERS_NAMED)
+            largest[place] = largest[place - 1];
+    if (place < HOLDERS_NAMED)
+        largest[place] = holder;
+}
+
+/* Neighbouring views of one block count once, and a record for no more than the pool holds. */
+static uint64_t record_bytes_in(const struct stored_record *record, const struct pool *pool)
+{
+    uint64_t bytes = 0;
+
+    for (uint32_t i = 0; i < record->n_tensors; i++)
+        if (record->blocks[i]->segment->pool == pool &&
+            (i == 0 || record->blocks[i] != record->blocks[i - 1]))
+            bytes += record->blocks[i]->address.size;
+    return MIN(bytes, pool->used);
+}
+
+void name_largest_holders(struct core *core, const struct pool *pool, tpier_status status)
+{
+    struct holder largest[HOLDERS_NAMED] = { { 0 } };
+    struct peer *peer;
+
+    if (status != TPIER_ERR_FULL)
+        return;
+    for (struct key *key = keys_next(&core->keys, NULL); key; key = keys_next(&core->keys, key))
+        rank_holder(largest, (struct holder){ record_bytes_in(key->record, pool), .key = key });
+    LIST_FOREACH(peer, &core->peers.all, link)
+        rank_holder(largest, (struct holder){ holds_bytes_in(&peer->holds, pool), .peer = peer });
+
+    for (int i = 0; i < HOLDERS_NAMED && largest[i].bytes; i++) {
+        const struct holder *holder = &largest[i];
+        const char *lead = i ? ", " : "; the largest holders are ";
+
+        if (holder->key)
+            error_describe("%s%skey %s with %s", error_message(), lead,
+                           label_quote(holder->key->name.data, holder->key->name.size).text,
+                           label_bytes(holder->bytes).text);
+        else
+            error_describe("%s%sclient %s (pid %d) with %s", error_message(), lead,
+                           holder->peer->name.text, holder->peer->pid,
+                           label_bytes(holder->bytes).text);
+    }
+}

@@ -1,0 +1,111 @@
+#include "daemon/stored_record.h"
+
+#include <stdlib.h>
+
+static tpier_status add_tensor(struct stored_record *record, struct peer *peer,
+                               const struct descriptor *descriptor)
+{
+    struct hold *hold;
+    tpier_status status = holds_find(&peer->holds, &descriptor->block, &hold);
+
+    if (status)
+        return status;
+    if ((record->flags & RECORD_WRITABLE) && !hold->writable)
+        return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
+
+    record->blocks[record->n_tensors++] = block_ref(hold->block);
+    record->flags |= pool_is_host(hold->block->segment->pool) ? RECORD_ON_HOST : RECORD_ON_GPU;
+    if (__builtin_add_overflow(record->bytes, view_bytes(&descriptor->view), &record->bytes))
+        record->bytes = UINT64_MAX; /* broadcast views can be of any size */
+    return TPIER_OK;
+}
+
+/* `names` has room for the tensors' names, and for the metadata's keys. */
+static tpier_status read_contents(struct stored_record *record, struct peer *peer,
+                                  struct record_reader *reader, struct span *names)
+{
+    tpier_status status;
+
+    for (uint32_t i = 0; i < reader->n_tensors; i++) {
+        struct descriptor descriptor;
+
+        status = record_read_tensor(reader, &names[i], &descriptor);
+        if (status)
+            return status;
+        status = add_tensor(record, peer, &descriptor);
+        if (status)
+            return error_prefix(status, "tensor %s",
+                                label_quote(names[i].data, names[i].size).text);
+    }
+
+    status = record_check_unique("tensor name", names, reader->n_tensors);
+    for (uint32_t i = 0; i < reader->n_meta && !status; i++) {
+        struct span value;
+
+        status = record_read_meta(reader, &names[i], &value);
+    }
+    if (!status)
+        status = record_check_unique("metadata key", names, reader->n_meta);
+    return status ? status : record_read_end(reader);
+}
+
+tpier_status stored_record_new(struct peer *peer, struct span encoded, bool writable,
+                               struct stored_record **record)
+{
+    struct record_reader reader;
+    tpier_status status = record_read_begin(&reader, encoded);
+
+    if (status)
+        return status;
+
+    size_t head_size = sizeof **record + reader.n_tensors * sizeof(struct block *);
+    struct stored_record *created = malloc(head_size + encoded.size);
+    if (!created)
+        return error_no_memory();
+    *created = (struct stored_record){
+        .flags = writable ? RECORD_WRITABLE : 0,
+        .encoded = { memcpy((char *)created + head_size, encoded.data, encoded.size),
+                     encoded.size },
+    };
+
+    struct span *names = malloc((MAX(reader.n_tensors, reader.n_meta) + 1) * sizeof *names);
+    status = names ? read_contents(created, peer, &reader, names) : error_no_memory();
+    free(names);
+    if (status)
+        stored_record_free(created);
+    else
+        *record = created;
+    return status;
+}
+
+void stored_record_free(struct stored_record *record)
+{
+    for (uint32_t i = 0; record && i < record->n_tensors; i++)
+        block_unref(record->blocks[i]);
+    free(record);
+}
+
+tpier_status stored_record_send(const struct stored_record *record, struct peer *peer, uint64_t id)
+{
+    tpier_status status = peer_check_budget(peer, record->encoded.size);
+
+    if (status)
+        return status;
+    for (uint32_t held = 0; held < record->n_tensors; held++) {
+        status = holds_add(peer, record->blocks[held], record->flags & RECORD_WRITABLE);
+        if (!status)
+            continue;
+        while (held &&
+               holds_drop(&peer->holds, record->blocks[held - 1]->address.id, 1) == TPIER_OK)
+            held--;
+        return status;
+    }
+
+    struct message reply = {
+        .type = MSG_RECORD,
+        .id = id,
+        .record = { record->version, record->flags, record->encoded },
+    };
+    peer_send(peer, &reply, -1);
+    return TPIER_OK;
+}

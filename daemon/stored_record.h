@@ -1,0 +1,22 @@
+/* A record that has been checked, and that keeps its blocks alive. */
+#pragma once
+
+#include "daemon/peer.h"
+
+struct stored_record {
+    uint64_t version;
+    uint32_t flags; /* RECORD_* */
+    uint32_t n_tensors;
+    uint64_t bytes; /* of its tensors' elements */
+    struct span encoded;
+    struct block *blocks[]; /* one for each tensor */
+};
+
+/* Checks a record that a peer sent, against what that peer holds. */
+MUST_USE tpier_status stored_record_new(struct peer *peer, struct span encoded, bool writable,
+                                        struct stored_record **record);
+void stored_record_free(struct stored_record *record);
+
+/* Replies with the record, and gives the peer a hold for each tensor. */
+MUST_USE tpier_status stored_record_send(const struct stored_record *record, struct peer *peer,
+                                         uint64_t id);

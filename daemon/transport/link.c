@@ -1,0 +1,202 @@
+#include "daemon/transport/link.h"
+
+#include "daemon/log.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+struct link {
+    uv_poll_t poll;
+    struct links *links;
+    struct peer *peer;
+    int fd;     /* the socket; or a pidfd, while waiting for the process to end */
+    int events; /* being polled for */
+    bool awaits_exit;
+    bool shut_down;
+};
+
+static void on_ready(uv_poll_t *poll, int status, int events);
+
+static tpier_status link_new(struct links *links, struct peer *peer, int fd, struct link **link)
+{
+    struct link *created = malloc(sizeof *created);
+
+    if (!created) {
+        close(fd);
+        return error_no_memory();
+    }
+    *created = (struct link){ .links = links, .peer = peer, .fd = fd, .events = UV_READABLE };
+
+    int failure = uv_poll_init(links->loop, &created->poll, fd);
+    if (failure) {
+        close(fd);
+        free(created);
+        return error_set(TPIER_ERR_SYSTEM, "cannot poll a descriptor: %s", uv_strerror(failure));
+    }
+    uv_poll_start(&created->poll, created->events, on_ready);
+    peer->transport = *link = created;
+    return TPIER_OK;
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    free(CONTAINER_OF(handle, struct link, poll));
+}
+
+static void link_close(struct link *link)
+{
+    link->peer->transport = NULL;
+    uv_close((uv_handle_t *)&link->poll, on_closed);
+    fd_close(&link->fd);
+}
+
+tpier_status link_open(struct links *links, struct peer *peer, int socket)
+{
+    struct link *link;
+
+    return link_new(links, peer, socket, &link);
+}
+
+/*
+ * A closed socket does not prove that the process's kernels have stopped, since the driver may
+ * clean up later. So a peer that can reach GPU memory keeps its holds until its process has ended.
+ */
+static void hang_up(struct link *link)
+{
+    struct links *links = link->links;
+    struct peer *peer = link->peer;
+
+    link_close(link);
+    peer->deaf = true;
+    peer_set_state(peer, PEER_CUT_OFF);
+    peer_tidy(peer);
+
+    bool uses_gpu = peer->pid > 0 && holds_reach_gpu(&peer->holds);
+    int pidfd = uses_gpu ? (int)syscall(SYS_pidfd_open, peer->pid, 0) : -1;
+    if (pidfd >= 0 && link_new(links, peer, pidfd, &link) == TPIER_OK)
+        link->awaits_exit = true;
+    else
+        peer_free(peer);
+}
+
+/* Returns false at the end of the stream. */
+static bool receive(struct link *link)
+{
+    struct peer *peer = link->peer;
+    tpier_status status = inbox_prepare(&peer->inbox);
+    char discarded[4096];
+    ssize_t received;
+
+    if (status)
+        peer_cut_off(peer, status);
+    if (peer->state == PEER_CUT_OFF)
+        received = recv(link->fd, discarded, sizeof discarded, MSG_DONTWAIT);
+    else
+        received = inbox_receive(&peer->inbox, link->fd, MSG_DONTWAIT);
+
+    if (received <= 0)
+        return received < 0 && errno == EAGAIN;
+    peer->last_moved = link->links->core->memory.now;
+    core_receive(link->links->core, peer);
+    return true;
+}
+
+static void on_ready(uv_poll_t *poll, int status, int events)
+{
+    struct link *link = CONTAINER_OF(poll, struct link, poll);
+    struct links *links = link->links;
+    struct peer *peer = link->peer;
+
+    core_advance(links->core, clock_now());
+
+    /* libuv stops polling when the client leaves replies unread. Its last words may be a FORK. */
+    if (status < 0) {
+        link->events = 0;
+        peer->deaf = true;
+    }
+
+    if (link->awaits_exit) {
+        link_close(link);
+        peer_free(peer);
+    } else if ((status < 0 || (events & UV_READABLE)) && !receive(link)) {
+        hang_up(link);
+    } else {
+        peer_mark_dirty(peer);
+    }
+    links->settle(links);
+}
+
+static void send_pending(struct link *link)
+{
+    struct peer *peer = link->peer;
+    size_t before = outbox_pending(&peer->outbox);
+    int failure = peer->deaf ? 0 : outbox_send(&peer->outbox, link->fd);
+
+    if (outbox_pending(&peer->outbox) < before)
+        peer->last_moved = link->links->core->memory.now;
+    if (!failure)
+        return;
+
+    /* A client that has stopped listening may still have things to say, up to its end of stream. */
+    peer->deaf = true;
+    errno = failure;
+    if (failure != EPIPE && failure != ECONNRESET)
+        peer_cut_off(peer, error_set_errno(TPIER_ERR_SYSTEM, "cannot send to it"));
+}
+
+static void flush(struct link *link)
+{
+    struct peer *peer = link->peer;
+
+    send_pending(link);
+    core_receive(link->links->core, peer); /* requests that congestion held up */
+
+    bool has_output = outbox_pending(&peer->outbox);
+    if (peer->state == PEER_CUT_OFF && !has_output && !link->shut_down)
+        link->shut_down = shutdown(link->fd, SHUT_WR) == 0;
+
+    /* A peer that is dirty again is flushed again before the loop sleeps. */
+    int events = (peer_is_congested(peer) ? 0 : UV_READABLE) | (has_output ? UV_WRITABLE : 0);
+    if (events != link->events && !peer->dirty) {
+        link->events = events;
+        uv_poll_start(&link->poll, events, on_ready);
+    }
+}
+
+/* Without a link nobody will hear the child end, and leaking its blocks beats recycling them. */
+static void adopt(struct links *links, struct peer *child)
+{
+    int socket = child->new_socket;
+    tpier_status status = socket < 0 ? error_set(TPIER_ERR_SYSTEM, "no descriptor is left")
+                                     : link_open(links, child, socket);
+
+    child->new_socket = -1;
+    if (status)
+        peer_cut_off(child, error_prefix(status, "its forked child's blocks stay held for good"));
+}
+
+void links_flush(struct links *links)
+{
+    struct peer *peer;
+
+    while ((peer = peers_next_dirty(&links->core->peers))) {
+        struct link *link = peer->transport;
+
+        if (link && !link->awaits_exit)
+            flush(link);
+        else if (!link && peer->state == PEER_FORKED)
+            adopt(links, peer);
+    }
+}
+
+void links_close(struct links *links)
+{
+    struct peer *peer;
+
+    LIST_FOREACH(peer, &links->core->peers.all, link)
+        if (peer->transport)
+            link_close(peer->transport);
+}

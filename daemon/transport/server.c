@@ -1,0 +1,235 @@
+#include "daemon/transport/server.h"
+
+#include "daemon/log.h"
+#include "daemon/transport/link.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define ACCEPT_PAUSE (SECOND / 10)
+
+struct server {
+    const struct server_config *config;
+    struct listener *listener;
+    struct core core;
+    struct links links;
+
+    uv_loop_t loop;
+    uv_poll_t accepting;
+    uv_async_t jobs_ended;
+    uv_signal_t signals[2];
+    uv_timer_t timer;
+    int64_t timer_at;
+    int64_t accept_again_at;
+    int64_t exit_at;
+};
+
+static void on_timer(uv_timer_t *timer);
+
+/* A timer that fires early does no harm, so it is moved only forwards. That keeps requests cheap.
+ */
+static void set_timer(struct server *server)
+{
+    int64_t at = core_next_deadline(&server->core);
+
+    at = MIN(at, MIN(server->accept_again_at, server->exit_at));
+    if (at >= server->timer_at)
+        return;
+
+    int64_t wait = MAX(at - server->core.memory.now, 0);
+    server->timer_at = at;
+    uv_update_time(&server->loop);
+    uv_timer_start(&server->timer, on_timer, (uint64_t)DIV_ROUND_UP(wait, MILLISECOND), 0);
+}
+
+static void settle(struct links *links)
+{
+    struct server *server = CONTAINER_OF(links, struct server, links);
+    const int64_t now = server->core.memory.now;
+
+    links_flush(links);
+    if (!core_is_unused(&server->core))
+        server->exit_at = NEVER;
+    else if (server->exit_at == NEVER)
+        server->exit_at = clock_deadline(now, server->config->exit_when_unused);
+
+    if (server->core.stop_requested || now >= server->exit_at)
+        uv_stop(&server->loop);
+    set_timer(server);
+}
+
+/* Tells a client why it may not connect, with this thread's error. */
+static void turn_away(int socket, tpier_status status)
+{
+    struct message fatal = { .type = MSG_FATAL,
+                             .fatal = { status, span_of_string(error_message()) } };
+    struct outbox outbox = { 0 };
+
+    log_line("refusing a client: %s", error_message());
+    if (outbox_push(&outbox, &fatal, -1) == TPIER_OK && outbox_send(&outbox, socket))
+        log_line("it left before hearing why");
+    outbox_deinit(&outbox);
+    close(socket);
+}
+
+static tpier_status vet(const struct server *server, int socket, struct ucred *client)
+{
+    tpier_status status = socket_peer(socket, client);
+
+    if (status)
+        return status;
+    if (client->uid != geteuid())
+        return error_set(TPIER_ERR_PERMISSION, "the daemon serves only user %u, and not user %u",
+                         geteuid(), client->uid);
+    if (server->core.peers.count >= server->config->max_clients)
+        return error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of %u clients",
+                         server->config->max_clients);
+    return TPIER_OK;
+}
+
+static void welcome(struct server *server, int socket)
+{
+    struct ucred client;
+    struct peer *peer = NULL;
+    tpier_status status = vet(server, socket, &client);
+
+    if (!status && !(peer = peer_new(&server->core.peers, client.pid)))
+        status = error_no_memory();
+    if (status) {
+        turn_away(socket, status);
+    } else if (link_open(&server->links, peer, socket)) {
+        log_line("dropping a client: %s", error_message());
+        peer_free(peer);
+    }
+}
+
+static void on_connection(uv_poll_t *poll, int status, int events)
+{
+    struct server *server = CONTAINER_OF(poll, struct server, accepting);
+
+    (void)status, (void)events;
+    core_advance(&server->core, clock_now());
+
+    int socket = accept4(server->listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (socket >= 0) {
+        welcome(server, socket);
+    } else if (errno != EAGAIN && errno != ECONNABORTED) {
+        /* Out of descriptors or memory. The socket stays readable, so polling on would spin. */
+        uv_poll_stop(poll);
+        server->accept_again_at = server->core.memory.now + ACCEPT_PAUSE;
+    }
+    settle(&server->links);
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    struct server *server = CONTAINER_OF(timer, struct server, timer);
+
+    server->timer_at = NEVER;
+    core_advance(&server->core, clock_now());
+    if (server->core.memory.now >= server->accept_again_at) {
+        server->accept_again_at = NEVER;
+        uv_poll_start(&server->accepting, UV_READABLE, on_connection);
+    }
+    settle(&server->links);
+}
+
+static void on_jobs_ended(uv_async_t *async)
+{
+    struct server *server = CONTAINER_OF(async, struct server, jobs_ended);
+
+    core_advance(&server->core, clock_now());
+    core_collect_jobs(&server->core);
+    settle(&server->links);
+}
+
+static void wake(void *async)
+{
+    uv_async_send(async);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    log_line("stopping, on SIG%s", sigabbrev_np(number));
+    uv_stop(handle->loop);
+}
+
+static tpier_status check_uv(int result)
+{
+    if (result)
+        return error_set(TPIER_ERR_SYSTEM, "cannot set up the event loop: %s", uv_strerror(result));
+    return TPIER_OK;
+}
+
+static int open_handles(struct server *server)
+{
+    static const int stop_signals[ARRAY_SIZE(server->signals)] = { SIGTERM, SIGINT };
+    uv_loop_t *loop = &server->loop;
+    int result = uv_timer_init(loop, &server->timer)
+                     ?: uv_async_init(loop, &server->jobs_ended, on_jobs_ended)
+                     ?: uv_poll_init(loop, &server->accepting, server->listener->socket)
+                     ?: uv_poll_start(&server->accepting, UV_READABLE, on_connection);
+
+    for (size_t i = 0; i < ARRAY_SIZE(stop_signals) && !result; i++)
+        result = uv_signal_init(loop, &server->signals[i])
+                     ?: uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+    return result;
+}
+
+static void close_handle(uv_handle_t *handle, void *unused)
+{
+    (void)unused;
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+static tpier_status serve(struct server *server)
+{
+    struct core_config core_config = server->config->core;
+    sigset_t blocked;
+
+    core_config.wake = wake;
+    core_config.context = &server->jobs_ended;
+
+    tpier_status status = core_init(&server->core, &core_config, clock_now());
+    if (!status)
+        status = check_uv(open_handles(server));
+    if (!status) {
+        /* The stop signals have waited for their handlers since before the socket appeared. */
+        pthread_sigmask(SIG_SETMASK, &(sigset_t){ 0 }, &blocked);
+        settle(&server->links);
+        uv_run(&server->loop, UV_RUN_DEFAULT);
+        pthread_sigmask(SIG_SETMASK, &blocked, NULL);
+        uv_poll_stop(&server->accepting);
+    }
+
+    /* A client that sees its socket close may start the next daemon at once. */
+    listener_close(server->listener);
+    links_close(&server->links);
+    core_deinit(&server->core);
+    return status;
+}
+
+tpier_status server_run(struct listener *listener, const struct server_config *config)
+{
+    struct server server = {
+        .config = config,
+        .listener = listener,
+        .links = { .loop = &server.loop, .core = &server.core, .settle = settle },
+        .timer_at = NEVER,
+        .accept_again_at = NEVER,
+        .exit_at = NEVER,
+    };
+    tpier_status status = check_uv(uv_loop_init(&server.loop));
+
+    if (status) {
+        listener_close(listener);
+        return status;
+    }
+    status = serve(&server);
+    uv_walk(&server.loop, close_handle, NULL);
+    uv_run(&server.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&server.loop);
+    return status;
+}

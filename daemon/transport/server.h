@@ -1,0 +1,14 @@
+/* Serves the core on a socket. This directory is the only one that knows libuv. */
+#pragma once
+
+#include "daemon/core.h"
+#include "daemon/listener.h"
+
+struct server_config {
+    struct core_config core; /* the server sets its `wake` */
+    unsigned max_clients;
+    int64_t exit_when_unused; /* for this long; negative for never */
+};
+
+/* Runs until a signal, a STOP request or disuse ends it. Closes the listener before any client. */
+MUST_USE tpier_status server_run(struct listener *listener, const struct server_config *config);
