@@ -41,6 +41,7 @@ subdir('proto')
 subdir('gpu')
 subdir('copy')
 subdir('daemon')
+subdir('client')
 
 check = dependency('check', required: get_option('tests'))
 if check.found()

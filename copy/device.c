@@ -1,8 +1,7 @@
 /*
  * A copy between the host and a GPU goes piece by piece through staging buffers:
  *
- *     host view  <-- CPU -->  pinned buffer  <-- DMA -->  device buffer  <-- kernel -->  device
- * view
+ *     host view <-CPU-> pinned buffer <-DMA-> device buffer <-kernel-> device view
  *
  * A piece is packed in the host side's own order and dtype, so the CPU does the least and the GPU
  * permutes and converts. Where the device side has that order too, the DMA reaches it directly.
@@ -202,7 +201,7 @@ static tpier_status copy_staged(struct device_engine *engine, const struct copy_
                                 enum copy_route route)
 {
     struct pieces pieces;
-    struct error failure = { TPIER_OK };
+    struct error failure = { .status = TPIER_OK };
     int64_t next = 0;
 
     pieces_init(&pieces, layout, route);

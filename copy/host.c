@@ -177,8 +177,12 @@ void host_copy_run(const struct copy_layout *layout, unsigned max_threads)
 
     host_copy_init(&shared.copy, layout, tile_kernels_best());
 
+    int64_t threads = MIN(shared.copy.steps / STEPS_PER_THREAD, MAX_THREADS);
+    if (threads > 1 && max_threads == HOST_COPY_ALL_CPUS)
+        max_threads = cpu_count();
+    threads = MIN(threads, max_threads);
+
     /* A helper that cannot start only makes the copy slower. */
-    int64_t threads = MIN(shared.copy.steps / STEPS_PER_THREAD, MIN(max_threads, MAX_THREADS));
     while (started < threads - 1 && !thread_start(&helpers[started], take_steps, &shared))
         started++;
     take_steps(&shared);

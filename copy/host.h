@@ -25,5 +25,9 @@ void host_copy_init(struct host_copy *copy, const struct copy_layout *layout,
                     const struct tile_kernels *kernels);
 void host_copy_step(const struct host_copy *copy, int64_t step);
 
+enum {
+    HOST_COPY_ALL_CPUS = 0
+};
+
 /* Runs a whole copy on this thread and, if it is large, on others that last for the call. */
 void host_copy_run(const struct copy_layout *layout, unsigned max_threads);

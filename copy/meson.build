@@ -38,14 +38,15 @@ if have_cuda
   )
 endif
 
+copy_library = static_library(
+  'copy',
+  copy_sources,
+  c_args: '-DHAVE_CUDA=@0@'.format(have_cuda.to_int()),
+  link_whole: vector_kernels,
+  dependencies: gpu,
+  kwargs: internal_library,
+)
 copy = declare_dependency(
-  link_with: static_library(
-    'copy',
-    copy_sources,
-    c_args: '-DHAVE_CUDA=@0@'.format(have_cuda.to_int()),
-    link_whole: vector_kernels,
-    dependencies: gpu,
-    kwargs: internal_library,
-  ),
+  link_with: copy_library,
   dependencies: gpu,
 )

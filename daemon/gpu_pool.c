@@ -33,7 +33,7 @@ static tpier_status enter(struct gpu_pool *pool)
 /* On the lane, after it. An error is sticky if even a synchronisation fails. */
 static tpier_status leave(struct gpu_pool *pool, tpier_status status)
 {
-    struct error failure = { TPIER_OK };
+    struct error failure = { .status = TPIER_OK };
 
     error_save(&failure, status);
     if (status == TPIER_ERR_DEVICE && pool->gpu && !pool->lost && gpu_synchronize(pool->gpu)) {

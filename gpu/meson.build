@@ -1,10 +1,11 @@
+gpu_library = static_library(
+  'gpu',
+  'registry.c',
+  have_cuda ? ['cuda.c', 'driver.c'] : ['absent.c'],
+  dependencies: [proto, cuda_headers, dl],
+  kwargs: internal_library,
+)
 gpu = declare_dependency(
-  link_with: static_library(
-    'gpu',
-    'registry.c',
-    have_cuda ? ['cuda.c', 'driver.c'] : ['absent.c'],
-    dependencies: [proto, cuda_headers, dl],
-    kwargs: internal_library,
-  ),
+  link_with: gpu_library,
   dependencies: [proto, dl],
 )

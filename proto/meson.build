@@ -1,9 +1,10 @@
+proto_library = static_library(
+  'proto',
+  'dtype.c', 'endpoint.c', 'message.c', 'record.c', 'view.c', 'wire.c',
+  dependencies: [util, dlpack],
+  kwargs: internal_library,
+)
 proto = declare_dependency(
-  link_with: static_library(
-    'proto',
-    'dtype.c', 'endpoint.c', 'message.c', 'record.c', 'view.c', 'wire.c',
-    dependencies: [util, dlpack],
-    kwargs: internal_library,
-  ),
+  link_with: proto_library,
   dependencies: [util, dlpack],
 )

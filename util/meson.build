@@ -1,11 +1,12 @@
+util_library = static_library(
+  'util',
+  'bytes.c', 'error.c', 'system.c', 'text.c',
+  include_directories: [root_include, 'include'],
+  dependencies: threads,
+  kwargs: internal_library,
+)
 util = declare_dependency(
-  link_with: static_library(
-    'util',
-    'bytes.c', 'error.c', 'system.c', 'text.c',
-    include_directories: [root_include, 'include'],
-    dependencies: threads,
-    kwargs: internal_library,
-  ),
+  link_with: util_library,
   include_directories: [root_include, 'include'],
   dependencies: threads,
 )

@@ -377,6 +377,9 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_borrow(const tpier_tensor *te
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_export_managed(tpier_tensor *tensor,
                                                                   DLManagedTensor **exported);
 
+/* Private: lets the inline code of tpier_versioned.h report an error. */
+TPIER_API tpier_status tpier_fail_(tpier_status status, const char *message);
+
 #ifdef __cplusplus
 }
 #endif

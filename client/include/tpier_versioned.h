@@ -8,9 +8,7 @@
 extern "C" {
 #endif
 
-/* Private: names that end in an underscore serve the inline code only. */
-TPIER_API tpier_status tpier_fail_(tpier_status status, const char *message);
-
+/* Names that end in an underscore are private. */
 static inline void tpier_delete_imported_(void *context)
 {
     DLManagedTensorVersioned *source = (DLManagedTensorVersioned *)context;

@@ -1,0 +1,108 @@
+#include "client/lib/autostart.h"
+
+#include "util/system.h"
+#include "util/text.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define IDLE_SECONDS "30"
+
+/* Gives a path in `scratch`, or a name for PATH. */
+static const char *find_daemon(char scratch[PATH_MAX])
+{
+    const char *chosen = secure_getenv("TPIER_DAEMON");
+    char self[PATH_MAX] = "";
+
+    if (chosen && *chosen)
+        return chosen;
+    if (readlink("/proc/self/exe", self, sizeof self - 1) > 0 &&
+        snprintf(scratch, PATH_MAX, "%s/tpierd", dirname(self)) < PATH_MAX &&
+        access(scratch, X_OK) == 0)
+        return scratch;
+    return access(TPIER_BINDIR "/tpierd", X_OK) == 0 ? TPIER_BINDIR "/tpierd" : "tpierd";
+}
+
+/* The daemon serves all of this user's processes, so it must not inherit one's choice of GPUs. */
+static char **daemon_environment(void)
+{
+    static const char dropped[] = "CUDA_VISIBLE_DEVICES=";
+    size_t count = 0;
+
+    while (environ && environ[count])
+        count++;
+
+    char **kept = calloc(count + 1, sizeof *kept);
+    for (size_t from = 0, to = 0; kept && from < count; from++)
+        if (strncmp(environ[from], dropped, strlen(dropped)) != 0)
+            kept[to++] = environ[from];
+    return kept;
+}
+
+/* Returns 0 or an errno. */
+static int spawn(const char *program, const struct endpoint *endpoint, int log, pid_t *child)
+{
+    const char *arguments[] = {
+        program,      "--socket", endpoint->address.sun_path, "--detach", "--exit-idle",
+        IDLE_SECONDS, NULL,
+    };
+    char **environment = daemon_environment();
+    posix_spawn_file_actions_t actions;
+
+    posix_spawn_file_actions_init(&actions);
+
+    int failure =
+        environment ? posix_spawn_file_actions_adddup2(&actions, log, STDERR_FILENO) : ENOMEM;
+    if (!failure)
+        failure =
+            posix_spawnp(child, program, &actions, NULL, (char *const *)arguments, environment);
+    posix_spawn_file_actions_destroy(&actions);
+    free(environment);
+    return failure;
+}
+
+static tpier_status await_launcher(pid_t child, int log)
+{
+    char said[512] = "";
+    int outcome = 0; /* and stays so if the program reaps its children itself */
+
+    while (waitpid(child, &outcome, 0) < 0 && errno == EINTR)
+        continue;
+    if (outcome == 0)
+        return TPIER_OK;
+    if (pread(log, said, sizeof said - 1, 0) <= 0)
+        return error_set(TPIER_ERR_CONNECTION, "cannot start a daemon: it failed without a word");
+    return error_set(TPIER_ERR_CONNECTION, "cannot start a daemon: %.*s", (int)strcspn(said, "\n"),
+                     said);
+}
+
+tpier_status autostart(const struct endpoint *endpoint, const char *program)
+{
+    char scratch[PATH_MAX];
+    int log = memfd_create("tpierd-errors", MFD_CLOEXEC);
+    pid_t child;
+    tpier_status status;
+
+    if (log < 0)
+        return error_set_errno(TPIER_ERR_CONNECTION, "cannot start a daemon");
+    if (!program)
+        program = find_daemon(scratch);
+
+    errno = spawn(program, endpoint, log, &child);
+    if (errno)
+        status = error_set_errno(TPIER_ERR_CONNECTION,
+                                 "cannot start %s (TPIER_DAEMON may say where tpierd is)",
+                                 label_quote(program, strlen(program)).text);
+    else
+        status = await_launcher(child, log);
+    fd_close(&log);
+    return status;
+}

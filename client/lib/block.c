@@ -1,0 +1,152 @@
+#include "client/lib/connection.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+/* A reply may find a shared block again, so its last reference goes only under the lock. */
+static bool unref_unless_last(struct block *block)
+{
+    size_t references = atomic_load_explicit(&block->references, memory_order_relaxed);
+
+    while (references > 1)
+        if (atomic_compare_exchange_weak(&block->references, &references, references - 1))
+            return true;
+    return false;
+}
+
+void block_unref(struct block *block)
+{
+    if (!block || unref_unless_last(block))
+        return;
+
+    tpier_connection *connection = block->connection;
+    if (!connection) {
+        if (--block->references)
+            return;
+        if (block->deleter)
+            block->deleter(block->context);
+        free(block);
+        return;
+    }
+
+    connection_lock(connection);
+    if (--block->references) {
+        connection_unlock(connection);
+        return;
+    }
+    ledger_unlist(block);
+    if (block_gpu_mask(block)) {
+        LIST_INSERT_HEAD(&connection->ledger.draining, block, draining_link);
+        reaper_wake(connection);
+    } else {
+        ledger_release(connection, block);
+    }
+    connection_unref_and_unlock(connection);
+}
+
+static tpier_status map_host_segment(const struct segment *segment, bool writable,
+                                     uint64_t *address)
+{
+    int seals = fcntl(segment->fd, F_GET_SEALS);
+    struct stat about;
+    void *mapping;
+
+    /* Otherwise a truncation could kill this process with SIGBUS. */
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(segment->fd, &about) < 0 ||
+        (uint64_t)about.st_size < segment->size)
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon's segment is not sealed at its size");
+
+    tpier_status status = map_huge_aligned(segment->fd, segment->size, writable, &mapping);
+    if (!status)
+        *address = (uintptr_t)mapping;
+    return status;
+}
+
+/* Opening takes a millisecond, so it is done without the lock. The driver counts reopenings. */
+static tpier_status open_gpu_segment(const struct block *block)
+{
+    struct segment *segment = block->segment;
+    struct gpu *gpu;
+    uint64_t address;
+    int ordinal;
+
+    /* A forked child must first speak, for the daemon to know which process has the memory open. */
+    connection_lock(block->connection);
+    connection_send(block->connection);
+    connection_unlock(block->connection);
+
+    tpier_status status = block_ordinal(block, &ordinal);
+    if (!status)
+        status = gpu_context(ordinal, &gpu);
+    if (!status)
+        status = gpu_memory_import(gpu, &segment->handle, &address);
+    if (status)
+        return status;
+
+    connection_lock(block->connection);
+    bool first = !segment->writable_address;
+    if (first) {
+        segment->ordinal = ordinal;
+        segment->writable_address = address;
+    }
+    connection_unlock(block->connection);
+    if (!first)
+        gpu_memory_unimport(gpu, address);
+    return TPIER_OK;
+}
+
+tpier_status block_map(const struct block *block, bool writable, uint64_t *base)
+{
+    struct segment *segment = block->segment;
+
+    if (!segment) {
+        *base = block->foreign_base;
+        return TPIER_OK;
+    }
+
+    _Atomic uint64_t *mapping =
+        writable || block->on_gpu ? &segment->writable_address : &segment->read_only_address;
+    tpier_status status = TPIER_OK;
+    if (!*mapping && block->on_gpu) {
+        status = open_gpu_segment(block);
+    } else if (!*mapping) {
+        uint64_t none = 0;
+        uint64_t address;
+
+        status = map_host_segment(segment, writable, &address);
+        if (!status && !atomic_compare_exchange_strong(mapping, &none, address))
+            munmap((void *)(uintptr_t)address, segment->size);
+    }
+    *base = *mapping + block->address.base;
+    return status;
+}
+
+tpier_status block_ordinal(const struct block *block, int *ordinal)
+{
+    if (block->segment)
+        return gpu_ordinal_of(block->segment->gpu, ordinal);
+    *ordinal = block->foreign_ordinal;
+    return TPIER_OK;
+}
+
+uint64_t block_gpu_mask(const struct block *block)
+{
+    if (!block->on_gpu || (block->segment && !block->segment->writable_address))
+        return 0;
+    return UINT64_C(1) << (block->segment ? block->segment->ordinal : block->foreign_ordinal);
+}
+
+tpier_status await_gpus(uint64_t mask)
+{
+    struct error failure;
+
+    failure.status = TPIER_OK;
+    for (; mask; mask &= mask - 1) {
+        struct gpu *gpu;
+
+        error_save(&failure, gpu_context(__builtin_ctzll(mask), &gpu) ?: gpu_synchronize(gpu));
+    }
+    return error_restore(&failure);
+}

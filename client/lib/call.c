@@ -1,0 +1,221 @@
+/* Requests and replies, for any number of threads on one socket. */
+#include "client/lib/connection.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+struct call {
+    LIST_ENTRY(call) link;
+    uint64_t id;
+    enum message_type expected;
+    reply_handler handler;
+    void *context;
+    pthread_cond_t wake;
+    bool done;
+    struct error failure;
+};
+
+static void call_end(struct call *call, tpier_status status)
+{
+    error_save(&call->failure, status);
+    call->done = true;
+    LIST_REMOVE(call, link);
+    pthread_cond_signal(&call->wake);
+}
+
+void connection_fail(tpier_connection *connection, tpier_status status)
+{
+    struct call *call;
+    struct call *next;
+
+    error_save(&connection->failure, status);
+    outbox_deinit(&connection->outbox);
+    LIST_FOREACH_SAFE(call, &connection->calls, link, next)
+        call_end(call, error_restore(&connection->failure));
+
+    /* This wakes a thread that is reading. Closing would give up the blocks still held. */
+    shutdown(connection->socket, SHUT_RD);
+}
+
+void connection_notify(tpier_connection *connection, const struct message *notice, int fd)
+{
+    tpier_status status = TPIER_OK;
+
+    if (connection->failure.status)
+        fd_close(&fd);
+    else
+        status = outbox_push(&connection->outbox, notice, fd);
+    if (status)
+        connection_fail(connection, status);
+}
+
+void connection_send(tpier_connection *connection)
+{
+    int failure = outbox_send(&connection->outbox, connection->socket);
+
+    /* If the daemon has hung up, it may have said why, which the next read will find. */
+    errno = failure;
+    if (failure == EPIPE || failure == ECONNRESET)
+        outbox_deinit(&connection->outbox);
+    else if (failure)
+        connection_fail(connection,
+                        error_set_errno(TPIER_ERR_CONNECTION, "cannot reach the daemon"));
+}
+
+static tpier_status reported_failure(uint32_t status, struct span text)
+{
+    return error_set(status ? (tpier_status)status : TPIER_ERR_PROTOCOL, "%.*s",
+                     (int)MIN(text.size, ERROR_MESSAGE_SIZE), (const char *)text.data);
+}
+
+static tpier_status handle_reply(tpier_connection *connection, const struct message *reply)
+{
+    struct call *call;
+
+    LIST_FOREACH(call, &connection->calls, link)
+        if (call->id == reply->id)
+            break;
+    if (!call || (reply->type != call->expected && reply->type != MSG_FAILED))
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon sent %s for request %" PRIu64 " unasked",
+                         message_kind(reply->type)->name, reply->id);
+
+    if (reply->type == MSG_FAILED)
+        call_end(call, reported_failure(reply->failed.status, reply->failed.text));
+    else
+        call_end(call, call->handler ? call->handler(connection, reply, call->context) : TPIER_OK);
+
+    /* A forked child that has had a reply has holds of its own. */
+    fd_close(&connection->parent_socket);
+    return TPIER_OK;
+}
+
+static tpier_status handle_message(tpier_connection *connection, const struct message *message)
+{
+    int fd;
+
+    switch (message->type) {
+    case MSG_HOST_SEGMENT:
+        if (!inbox_take_fd(&connection->inbox, &fd))
+            return error_set(TPIER_ERR_PROTOCOL,
+                             "the daemon sent a segment without its descriptor");
+        return ledger_add_host_segment(&connection->ledger, &message->host_segment, fd);
+    case MSG_CUDA_SEGMENT:
+        return ledger_add_cuda_segment(&connection->ledger, &message->cuda_segment);
+    case MSG_SEGMENT_GONE:
+        return ledger_remove_segment(&connection->ledger, message->segment_gone.segment);
+    case MSG_FATAL:
+        return reported_failure(message->fatal.status, message->fatal.text);
+    default:
+        return handle_reply(connection, message);
+    }
+}
+
+static tpier_status handle_frames(tpier_connection *connection)
+{
+    struct frame_header header;
+    struct message message;
+    struct span body;
+    tpier_status status = TPIER_OK;
+
+    while (!status && inbox_peek(&connection->inbox, &header)) {
+        status = frame_check_size(header.size);
+        if (status || !inbox_take(&connection->inbox, &header, &body))
+            break;
+        status = message_decode(&header, body, &message);
+        if (!status)
+            status = handle_message(connection, &message);
+    }
+    inbox_trim(&connection->inbox);
+    return status;
+}
+
+/* Waits, without the lock, until there is room to send or something to read. */
+static void await_socket(tpier_connection *connection)
+{
+    struct pollfd socket = { .fd = connection->socket, .events = POLLIN | POLLOUT };
+
+    connection_unlock(connection);
+    poll(&socket, 1, -1);
+    connection_lock(connection);
+}
+
+/* Reads once, without the lock, and handles what came on behalf of every caller. */
+static tpier_status read_for_all(tpier_connection *connection, bool wait)
+{
+    tpier_status status = inbox_prepare(&connection->inbox);
+
+    if (status)
+        return status;
+
+    connection->has_reader = true;
+    connection_unlock(connection);
+    ssize_t received =
+        inbox_receive(&connection->inbox, connection->socket, wait ? 0 : MSG_DONTWAIT);
+    int failure = received < 0 ? errno : 0;
+    connection_lock(connection);
+    connection->has_reader = false;
+
+    if (received > 0)
+        return handle_frames(connection);
+    if (failure != EAGAIN)
+        return error_set(TPIER_ERR_CONNECTION, "the daemon has gone");
+
+    /* The socket has a timeout only during the handshake. */
+    return wait ? error_set(TPIER_ERR_CONNECTION, "the daemon does not answer") : TPIER_OK;
+}
+
+static void await_reply(tpier_connection *connection, struct call *call)
+{
+    for (connection_send(connection); !call->done; connection_send(connection)) {
+        /* The daemon may not read on until its replies have been read, so never only write. */
+        bool sending = outbox_pending(&connection->outbox);
+
+        if (sending)
+            await_socket(connection);
+        if (!call->done && !connection->has_reader) {
+            tpier_status status = read_for_all(connection, !sending);
+
+            if (status)
+                connection_fail(connection, status);
+        } else if (!call->done && !sending) {
+            pthread_cond_wait(&call->wake, &connection->lock);
+        }
+    }
+    if (!connection->has_reader && !LIST_EMPTY(&connection->calls))
+        pthread_cond_signal(&LIST_FIRST(&connection->calls)->wake);
+}
+
+static tpier_status queue_request(tpier_connection *connection, struct message *request)
+{
+    if (connection->closed)
+        return error_set(TPIER_ERR_CLOSED, "the connection was closed");
+    ledger_queue_notices(connection);
+    request->id = ++connection->last_id;
+    return error_restore(&connection->failure) ?: outbox_push(&connection->outbox, request, -1);
+}
+
+tpier_status connection_call(tpier_connection *connection, struct message *request,
+                             enum message_type expected, reply_handler handler, void *context)
+{
+    struct call call;
+
+    call.expected = expected;
+    call.handler = handler;
+    call.context = context;
+    call.wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    call.done = false;
+    call.failure.status = TPIER_OK;
+
+    connection_lock(connection);
+    error_save(&call.failure, queue_request(connection, request));
+    if (!call.failure.status) {
+        call.id = request->id;
+        LIST_INSERT_HEAD(&connection->calls, &call, link);
+        await_reply(connection, &call);
+    }
+    connection_unlock(connection);
+    pthread_cond_destroy(&call.wake);
+    return error_restore(&call.failure);
+}

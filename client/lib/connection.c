@@ -1,0 +1,233 @@
+/* Opening and closing connections. */
+#include "client/lib/arguments.h"
+#include "client/lib/autostart.h"
+#include "client/lib/process.h"
+#include "util/text.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CONNECT_TIMEOUT (10 * SECOND)
+#define RETRY_PAUSE (10 * MILLISECOND)
+
+void connection_lock(tpier_connection *connection)
+{
+    pthread_mutex_lock(&connection->lock);
+    if (connection->must_resume)
+        process_resume(connection);
+}
+
+void connection_unlock(tpier_connection *connection)
+{
+    pthread_mutex_unlock(&connection->lock);
+}
+
+static void connection_free(tpier_connection *connection)
+{
+    ledger_deinit(&connection->ledger);
+    inbox_deinit(&connection->inbox);
+    outbox_deinit(&connection->outbox);
+    free(connection->key_prefix);
+    free(connection);
+}
+
+void connection_unref_and_unlock(tpier_connection *connection)
+{
+    bool last = --connection->references == 0;
+
+    if (last)
+        reaper_stop(connection);
+    connection_unlock(connection);
+    if (last) {
+        process_remove_connection(connection);
+        connection_free(connection);
+    }
+}
+
+static tpier_status connection_new(const char *key_space, tpier_connection **connection)
+{
+    tpier_status status = name_check("namespace", span_of_string(key_space));
+
+    if (status)
+        return status;
+
+    tpier_connection *created = malloc(sizeof *created);
+    if (!created)
+        return error_no_memory();
+    *created = (tpier_connection){
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .references = 1,
+        .socket = -1,
+        .reaper.changed = PTHREAD_COND_INITIALIZER,
+        .child_socket = -1,
+        .parent_socket = -1,
+    };
+
+    if (asprintf(&created->key_prefix, "%s%s", key_space, *key_space ? "/" : "") < 0) {
+        free(created);
+        return error_no_memory();
+    }
+    status = process_add_connection(created);
+    if (status)
+        connection_free(created);
+    else
+        *connection = created;
+    return status;
+}
+
+static void set_timeout(int socket, int64_t timeout)
+{
+    struct timeval limit = { .tv_sec = timeout / SECOND };
+
+    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+}
+
+static tpier_status dial(tpier_connection *connection, const struct endpoint *endpoint)
+{
+    const struct sockaddr_un *address = &endpoint->address;
+    struct label path = label_quote(address->sun_path, strlen(address->sun_path));
+    struct ucred daemon;
+    int result;
+
+    /* Under the lock, so that a fork in another thread knows to close it. */
+    connection_lock(connection);
+    connection->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    connection_unlock(connection);
+    if (connection->socket < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot create a socket");
+
+    set_timeout(connection->socket, CONNECT_TIMEOUT);
+    do
+        result = connect(connection->socket, address, sizeof *address);
+    while (result < 0 && errno == EINTR);
+    if (result < 0 && (errno == ENOENT || errno == ECONNREFUSED))
+        return error_set(TPIER_ERR_CONNECTION,
+                         "no daemon is listening on %s; start one with tpierd%s%s", path.text,
+                         endpoint->named ? " --socket " : "", endpoint->named ? path.text : "");
+    if (result < 0)
+        return error_set_errno(errno == EACCES ? TPIER_ERR_PERMISSION : TPIER_ERR_CONNECTION,
+                               "cannot connect to %s", path.text);
+
+    tpier_status status = socket_peer(connection->socket, &daemon);
+    if (!status && daemon.uid != geteuid() && daemon.uid != 0)
+        return error_set(TPIER_ERR_PERMISSION,
+                         "the daemon on %s belongs to user %u, not to user %u", path.text,
+                         daemon.uid, geteuid());
+    return status;
+}
+
+static tpier_status take_welcome(tpier_connection *connection, const struct message *reply,
+                                 void *unused)
+{
+    (void)unused;
+    if (reply->welcome.version != PROTO_VERSION)
+        return error_set(TPIER_ERR_UNSUPPORTED,
+                         "the daemon speaks protocol version %u, and this library version %d",
+                         reply->welcome.version, PROTO_VERSION);
+    set_timeout(connection->socket, 0);
+    connection->greeted = true;
+    return TPIER_OK;
+}
+
+static tpier_status try_open(const tpier_connection_options *options,
+                             const struct endpoint *endpoint, tpier_connection **connection)
+{
+    struct message hello = {
+        .type = MSG_HELLO,
+        .hello = { PROTO_MAGIC, PROTO_VERSION, .name = span_of_string(options->name) },
+    };
+    tpier_connection *opened = NULL;
+    tpier_status status = connection_new(options->key_space, &opened);
+
+    if (!status)
+        status = dial(opened, endpoint);
+    if (!status)
+        status = connection_call(opened, &hello, MSG_WELCOME, take_welcome, NULL);
+    if (!status) {
+        *connection = opened;
+    } else if (opened) {
+        process_remove_connection(opened);
+        connection_free(opened);
+    }
+    return status;
+}
+
+/* Others may be starting a daemon too, or the one that is there may be on its way out. */
+static tpier_status start_and_open(const tpier_connection_options *options,
+                                   const struct endpoint *endpoint, int64_t deadline,
+                                   tpier_connection **connection)
+{
+    for (;;) {
+        tpier_status status = autostart(endpoint, options->daemon_path);
+
+        if (status)
+            return status;
+        status = try_open(options, endpoint, connection);
+        if (status != TPIER_ERR_CONNECTION || clock_now() >= deadline)
+            return status;
+        nanosleep(&(struct timespec){ .tv_nsec = RETRY_PAUSE }, NULL);
+    }
+}
+
+tpier_status tpier_connection_open(const tpier_connection_options *options,
+                                   tpier_connection **connection)
+{
+    const int64_t deadline = clock_now() + CONNECT_TIMEOUT;
+    const char *program = program_invocation_short_name;
+    tpier_connection_options chosen;
+    struct endpoint endpoint;
+
+    REQUIRE(connection);
+
+    tpier_status status = options_read(&chosen, sizeof chosen, options);
+    if (!chosen.name)
+        chosen.name = name_check("", span_of_string(program)) ? "" : program;
+    if (!chosen.key_space)
+        chosen.key_space = secure_getenv("TPIER_NAMESPACE") ?: "";
+    if (!status)
+        status = name_check("client name", span_of_string(chosen.name));
+    if (!status)
+        status = endpoint_resolve(&endpoint, chosen.socket);
+    if (status)
+        return status;
+
+    status = try_open(&chosen, &endpoint, connection);
+    if (status != TPIER_ERR_CONNECTION || endpoint.named || chosen.never_start ||
+        clock_now() >= deadline)
+        return status;
+    return start_and_open(&chosen, &endpoint, deadline, connection);
+}
+
+static void close_locked(tpier_connection *connection)
+{
+    if (connection->closed)
+        return;
+    connection->closed = true;
+    ledger_queue_notices(connection);
+    connection_notify(connection, &(struct message){ .type = MSG_CLOSE }, -1);
+    connection_send(connection);
+    if (outbox_pending(&connection->outbox))
+        reaper_wake(connection);
+}
+
+void tpier_connection_close(tpier_connection *connection)
+{
+    if (!connection)
+        return;
+    connection_lock(connection);
+    close_locked(connection);
+    connection_unlock(connection);
+}
+
+void tpier_connection_release(tpier_connection *connection)
+{
+    if (!connection)
+        return;
+    connection_lock(connection);
+    close_locked(connection);
+    connection_unref_and_unlock(connection);
+}

@@ -1,0 +1,67 @@
+/*
+ * A connection, and the requests on it.
+ *
+ * One lock guards a connection and its segments and blocks. It is never held while waiting, so a
+ * stopped daemon blocks neither a release nor a fork. No thread is set aside for reading: one of
+ * the callers that wait reads for all, so a lone caller costs one send and one receive.
+ *
+ * The socket stands for the process's holds, so it stays open until the last block is released.
+ */
+#pragma once
+
+#include "client/lib/block.h"
+#include "client/lib/reaper.h"
+#include "proto/wire.h"
+
+/* Takes a reply of the expected type. It runs with the lock held, on whichever thread is reading.
+ */
+typedef tpier_status (*reply_handler)(tpier_connection *connection, const struct message *reply,
+                                      void *context);
+
+struct tpier_connection {
+    pthread_mutex_t lock;
+    LIST_ENTRY(tpier_connection) link;
+    unsigned references; /* the user's handle, and each block */
+    char *key_prefix;
+
+    int socket;
+    bool greeted;
+    bool closed;
+    struct error failure; /* why the socket is of no more use */
+    struct inbox inbox;
+    struct outbox outbox;
+
+    uint64_t last_id;
+    LIST_HEAD(, call) calls;
+    bool has_reader;
+
+    struct ledger ledger;
+    struct reaper reaper;
+
+    int child_socket;  /* during a fork */
+    int parent_socket; /* in a child, while it is all that keeps the inherited blocks */
+    bool must_resume;  /* in a child, until it first speaks */
+};
+
+/* Takes the lock. In a forked child, it also tells the daemon what the child has inherited. */
+void connection_lock(tpier_connection *connection);
+void connection_unlock(tpier_connection *connection);
+
+/* Drops a reference and the lock, and with the last reference destroys the connection. */
+void connection_unref_and_unlock(tpier_connection *connection);
+
+/* Sends a request, after any releases that wait, and returns when its reply has been handled. */
+MUST_USE tpier_status connection_call(tpier_connection *connection, struct message *request,
+                                      enum message_type expected, reply_handler handler,
+                                      void *context);
+
+/* The rest need the lock. */
+
+/* Queues a notice, and takes `fd` (-1 for none). */
+void connection_notify(tpier_connection *connection, const struct message *notice, int fd);
+
+/* Sends what the socket takes without waiting. */
+void connection_send(tpier_connection *connection);
+
+/* Ends the conversation, and every call, with this thread's error. */
+void connection_fail(tpier_connection *connection, tpier_status status);

@@ -1,0 +1,250 @@
+#include "client/lib/arguments.h"
+#include "client/lib/connection.h"
+#include "client/lib/record.h"
+#include "util/text.h"
+
+#include <stdlib.h>
+
+/* A key, or a prefix, with the connection's namespace in front. */
+struct full_key {
+    struct span span;
+    char text[LIMIT_NAME_BYTES + 1];
+};
+
+static tpier_status qualify_prefix(const tpier_connection *connection, const char *key,
+                                   struct full_key *full)
+{
+    REQUIRE(connection);
+    REQUIRE(key);
+
+    /* name_check() looks at the size before the bytes. */
+    full->span =
+        (struct span){ (uint8_t *)full->text, strlen(connection->key_prefix) + strlen(key) };
+    if (full->span.size < sizeof full->text)
+        stpcpy(stpcpy(full->text, connection->key_prefix), key);
+    return name_check("key", full->span);
+}
+
+static tpier_status qualify(const tpier_connection *connection, const char *key,
+                            struct full_key *full)
+{
+    if (key && !*key)
+        return error_set(TPIER_ERR_INVALID, "the key is empty");
+    return qualify_prefix(connection, key, full);
+}
+
+/* A record on its way to the daemon. */
+struct outgoing {
+    struct buffer encoded;
+    struct buffer clones; /* pointers to the tensors made for it */
+    uint64_t gpus;        /* on which this process may still be writing it */
+};
+
+static void outgoing_deinit(struct outgoing *outgoing)
+{
+    tpier_tensor **clones = (tpier_tensor **)outgoing->clones.data;
+
+    for (size_t i = 0; i < outgoing->clones.size / sizeof(tpier_tensor *); i++)
+        tpier_tensor_release(clones[i]);
+    buffer_deinit(&outgoing->clones);
+    buffer_deinit(&outgoing->encoded);
+}
+
+static tpier_status outgoing_add(struct outgoing *outgoing, tpier_connection *connection,
+                                 const tpier_named_tensor *named, bool writable)
+{
+    tpier_tensor *tensor = named->tensor;
+    struct view view;
+
+    if (tensor->block->connection != connection) {
+        tpier_status status = buffer_reserve(&outgoing->clones, sizeof(tpier_tensor *))
+                                  ? tpier_tensor_clone(connection, named->tensor, NULL, &tensor)
+                                  : error_no_memory();
+
+        if (status)
+            return status;
+        buffer_put(&outgoing->clones, &tensor, sizeof(tpier_tensor *));
+    } else if (writable && tensor->info.read_only) {
+        return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
+    }
+
+    tensor_get_view(tensor, &view);
+    record_put_tensor(&outgoing->encoded, span_of_string(named->name), &tensor->block->address,
+                      &view);
+    outgoing->gpus |= block_gpu_mask(tensor->block);
+    return TPIER_OK;
+}
+
+static tpier_status outgoing_fill(struct outgoing *outgoing, tpier_connection *connection,
+                                  const tpier_record_info *record, bool writable)
+{
+    record_put_begin(&outgoing->encoded, (uint32_t)record->n_tensors, (uint32_t)record->n_meta);
+    for (size_t i = 0; i < record->n_tensors; i++) {
+        const char *name = record->tensors[i].name;
+        tpier_status status = outgoing_add(outgoing, connection, &record->tensors[i], writable);
+
+        if (status)
+            return error_prefix(status, "tensor %s", label_quote(name, strlen(name)).text);
+    }
+    for (size_t i = 0; i < record->n_meta; i++)
+        record_put_meta(&outgoing->encoded, span_of_string(record->meta[i].key),
+                        span_of_string(record->meta[i].value));
+    return outgoing->encoded.failed ? error_no_memory() : await_gpus(outgoing->gpus);
+}
+
+static tpier_status take_version(tpier_connection *connection, const struct message *reply,
+                                 void *version)
+{
+    (void)connection;
+    *(uint64_t *)version = reply->stored.version;
+    return TPIER_OK;
+}
+
+tpier_status tpier_key_put(tpier_connection *connection, const char *key,
+                           const tpier_record *record, const tpier_put_options *options,
+                           uint64_t *version)
+{
+    tpier_put_options chosen;
+    struct outgoing outgoing = { 0 };
+    struct full_key full;
+
+    REQUIRE(record);
+
+    tpier_status status = options_read(&chosen, sizeof chosen, options);
+    if (!status && chosen.if_version && !chosen.conditional)
+        status = error_set(TPIER_ERR_INVALID, "if_version is set, but conditional is not");
+    if (!status)
+        status = qualify(connection, key, &full);
+    if (!status)
+        status = outgoing_fill(&outgoing, connection, &record->info, chosen.writable);
+    if (!status) {
+        struct message request = { .type = MSG_PUT };
+
+        request.put = (struct msg_put){
+            .key = full.span,
+            .flags =
+                (chosen.writable ? PUT_WRITABLE : 0) | (chosen.conditional ? PUT_IF_VERSION : 0),
+            .if_version = chosen.if_version,
+            .record = buffer_span(&outgoing.encoded),
+        };
+        status = connection_call(connection, &request, MSG_STORED, version ? take_version : NULL,
+                                 version);
+    }
+    outgoing_deinit(&outgoing);
+    return status;
+}
+
+static tpier_status take_record(tpier_connection *connection, const struct message *reply,
+                                void *record)
+{
+    return record_accept(connection, &reply->record, record);
+}
+
+tpier_status tpier_key_get(tpier_connection *connection, const char *key,
+                           const tpier_get_options *options, tpier_record **record)
+{
+    tpier_get_options chosen;
+    tpier_record *received = NULL;
+    struct full_key full;
+
+    REQUIRE(record);
+
+    tpier_status status = options_read(&chosen, sizeof chosen, options);
+    if (!status)
+        status = qualify(connection, key, &full);
+    if (status)
+        return status;
+
+    struct message request = { .type = MSG_GET,
+                               .get = { full.span, chosen.newer_than, chosen.timeout } };
+    status = connection_call(connection, &request, MSG_RECORD, take_record, &received);
+    if (status)
+        tpier_record_release(received);
+    else
+        *record = received;
+    return status;
+}
+
+tpier_status tpier_key_delete(tpier_connection *connection, const char *key)
+{
+    struct full_key full;
+    tpier_status status = qualify(connection, key, &full);
+
+    if (status)
+        return status;
+    return connection_call(connection,
+                           &(struct message){ .type = MSG_DELETE, .delete = { full.span } },
+                           MSG_DONE, NULL, NULL);
+}
+
+struct listing {
+    struct full_key prefix;
+    struct full_key last; /* the key visited last */
+    struct buffer page;
+    bool more;
+};
+
+static tpier_status take_page(tpier_connection *connection, const struct message *reply,
+                              void *context)
+{
+    struct listing *listing = context;
+
+    (void)connection;
+    listing->page.size = 0;
+    buffer_put(&listing->page, reply->key_page.entries.data, reply->key_page.entries.size);
+    listing->more = reply->key_page.more && listing->page.size;
+    return listing->page.failed ? error_no_memory() : TPIER_OK;
+}
+
+static tpier_status visit_page(struct listing *listing, size_t namespace_size,
+                               tpier_key_visitor visit, void *context)
+{
+    for (struct reader page = { .rest = buffer_span(&listing->page) }; page.rest.size;) {
+        struct key_entry entry;
+        tpier_status status = key_entry_read(&page, &entry) ?: name_check("key", entry.key);
+
+        if (status)
+            return status;
+        if (!span_starts_with(entry.key, listing->prefix.span) ||
+            span_compare(entry.key, listing->last.span) <= 0)
+            return error_set(TPIER_ERR_PROTOCOL, "the daemon listed a key out of turn");
+        memcpy(listing->last.text, entry.key.data, entry.key.size);
+        listing->last.text[entry.key.size] = '\0';
+        listing->last.span.size = entry.key.size;
+
+        tpier_key_info info = {
+            .key = listing->last.text + namespace_size,
+            .version = entry.version,
+            .n_tensors = entry.tensors,
+            .nbytes = entry.bytes,
+            .writable = entry.flags & RECORD_WRITABLE,
+            .on_host = entry.flags & RECORD_ON_HOST,
+            .on_gpu = entry.flags & RECORD_ON_GPU,
+        };
+        if (!visit(&info, context)) {
+            listing->more = false;
+            break;
+        }
+    }
+    return TPIER_OK;
+}
+
+tpier_status tpier_key_list(tpier_connection *connection, const char *prefix,
+                            tpier_key_visitor visit, void *context)
+{
+    struct listing listing = { .last.span.data = (uint8_t *)listing.last.text, .more = true };
+
+    REQUIRE(visit);
+
+    tpier_status status = qualify_prefix(connection, prefix ? prefix : "", &listing.prefix);
+    while (!status && listing.more) {
+        struct message request = { .type = MSG_LIST,
+                                   .list = { listing.prefix.span, listing.last.span } };
+
+        status = connection_call(connection, &request, MSG_KEY_PAGE, take_page, &listing);
+        if (!status)
+            status = visit_page(&listing, strlen(connection->key_prefix), visit, context);
+    }
+    buffer_deinit(&listing.page);
+    return status;
+}

@@ -1,0 +1,336 @@
+#include "client/lib/connection.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum {
+    RELEASE_FRAME_BYTES = 32 << 10
+}; /* small enough that the daemon never refuses one */
+
+static int compare_segments(const struct segment *a, const struct segment *b)
+{
+    return COMPARE(a->id, b->id);
+}
+
+/* Falling, so that the next block from an offset is the one that may contain it. */
+static int compare_blocks(const struct block *a, const struct block *b)
+{
+    return COMPARE(b->address.base, a->address.base);
+}
+
+TREE_DEFINE(segment_tree, segment, link, compare_segments)
+TREE_DEFINE(block_tree, block, link, compare_blocks)
+
+static struct segment *find_segment(struct ledger *ledger, uint64_t id)
+{
+    struct segment wanted;
+
+    wanted.id = id;
+    return RB_FIND(segment_tree, &ledger->segments, &wanted);
+}
+
+static struct block *block_at_or_before(struct segment *segment, uint64_t offset)
+{
+    struct block wanted;
+
+    wanted.address.base = offset;
+    return RB_NFIND(block_tree, &segment->blocks, &wanted);
+}
+
+struct segment *ledger_next_segment(struct ledger *ledger, struct segment *previous)
+{
+    return previous ? RB_NEXT(segment_tree, NULL, previous)
+                    : RB_MIN(segment_tree, &ledger->segments);
+}
+
+/* A GPU's segment must not be open. */
+static void segment_free(struct ledger *ledger, struct segment *segment)
+{
+    if (segment->read_only_address)
+        munmap((void *)(uintptr_t)segment->read_only_address, segment->size);
+    if (segment->writable_address && uuid_is_host(segment->gpu))
+        munmap((void *)(uintptr_t)segment->writable_address, segment->size);
+    fd_close(&segment->fd);
+    RB_REMOVE(segment_tree, &ledger->segments, segment);
+    free(segment);
+}
+
+static void drop_idle_segments(struct ledger *ledger)
+{
+    struct segment *segment;
+    struct segment *next;
+
+    RB_FOREACH_SAFE(segment, segment_tree, &ledger->segments, next)
+        if (!segment->n_blocks)
+            segment_free(ledger, segment);
+}
+
+void ledger_deinit(struct ledger *ledger)
+{
+    drop_idle_segments(ledger);
+    buffer_deinit(&ledger->releases);
+}
+
+static tpier_status add_segment(struct ledger *ledger, uint64_t id, uint64_t size, int fd,
+                                struct segment **added)
+{
+    if (!size || size > INT64_MAX || find_segment(ledger, id)) {
+        fd_close(&fd);
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon's segment %" PRIu64 " makes no sense", id);
+    }
+
+    struct segment *segment = calloc(1, sizeof *segment);
+    if (!segment) {
+        fd_close(&fd);
+        return error_no_memory();
+    }
+    segment->id = id;
+    segment->size = size;
+    segment->fd = fd;
+    RB_INSERT(segment_tree, &ledger->segments, segment);
+    ledger->may_offer = true;
+    *added = segment;
+    return TPIER_OK;
+}
+
+tpier_status ledger_add_host_segment(struct ledger *ledger, const struct msg_host_segment *event,
+                                     int fd)
+{
+    struct segment *segment;
+
+    return add_segment(ledger, event->segment, event->size, fd, &segment);
+}
+
+tpier_status ledger_add_cuda_segment(struct ledger *ledger, const struct msg_cuda_segment *event)
+{
+    struct segment *segment;
+
+    if (event->handle.size != sizeof segment->handle || uuid_is_host(event->gpu))
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon sent a malformed CUDA handle");
+
+    tpier_status status = add_segment(ledger, event->segment, event->size, -1, &segment);
+    if (status)
+        return status;
+    segment->gpu = event->gpu;
+    memcpy(&segment->handle, event->handle.data, sizeof segment->handle);
+    return TPIER_OK;
+}
+
+tpier_status ledger_remove_segment(struct ledger *ledger, uint64_t id)
+{
+    struct segment *segment = find_segment(ledger, id);
+
+    if (!segment || segment->n_blocks)
+        return error_set(TPIER_ERR_PROTOCOL,
+                         "the daemon withdrew segment %" PRIu64 ", which is unknown or in use", id);
+    segment_free(ledger, segment);
+    return TPIER_OK;
+}
+
+static void queue_release(tpier_connection *connection, uint64_t block, uint64_t holds)
+{
+    struct buffer *releases = &connection->ledger.releases;
+
+    /* Without memory for this, the block stays held until the connection ends. */
+    if (buffer_reserve(releases, sizeof block + sizeof holds)) {
+        buffer_put_u64(releases, block);
+        buffer_put_u64(releases, holds);
+    }
+    reaper_wake(connection);
+}
+
+void ledger_decline(tpier_connection *connection, const struct block_address *address)
+{
+    struct segment *segment = find_segment(&connection->ledger, address->segment);
+
+    if (segment)
+        segment->offered = false;
+    connection->ledger.may_offer = true;
+    queue_release(connection, address->id, 1);
+}
+
+static bool is_lost(const struct segment *segment)
+{
+    return segment->fd < 0 && uuid_is_host(segment->gpu);
+}
+
+static tpier_status find_or_add_block(tpier_connection *connection,
+                                      const struct block_address *address, struct block **found)
+{
+    struct segment *segment = find_segment(&connection->ledger, address->segment);
+
+    if (!segment || address->base > segment->size || address->size > segment->size - address->base)
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon's block %" PRIu64 " lies in no segment",
+                         address->id);
+    if (is_lost(segment))
+        return error_set(TPIER_ERR_SYSTEM,
+                         "this process has no file descriptor left for the daemon's memory");
+
+    struct block *block = block_at_or_before(segment, address->base);
+    if (block && block->address.base == address->base) {
+        if (memcmp(&block->address, address, sizeof *address) != 0)
+            return error_set(TPIER_ERR_PROTOCOL, "the daemon gave two blocks one address");
+        *found = block_ref(block);
+        return TPIER_OK;
+    }
+
+    block = malloc(sizeof *block);
+    if (!block)
+        return error_no_memory();
+    *block = (struct block){
+        .references = 1,
+        .address = *address,
+        .on_gpu = !uuid_is_host(segment->gpu),
+        .connection = connection,
+        .segment = segment,
+    };
+    RB_INSERT(block_tree, &segment->blocks, block);
+    segment->n_blocks++;
+    segment->offered = false; /* the daemon has a hold here, so it has ignored any offer */
+    connection->references++;
+    *found = block;
+    return TPIER_OK;
+}
+
+tpier_status ledger_accept(tpier_connection *connection, const struct block_address *address,
+                           bool writable, struct block **block)
+{
+    tpier_status status = find_or_add_block(connection, address, block);
+
+    if (status) {
+        ledger_decline(connection, address);
+        return status;
+    }
+    (*block)->holds++;
+    (*block)->writable |= writable;
+    return TPIER_OK;
+}
+
+void ledger_unlist(struct block *block)
+{
+    RB_REMOVE(block_tree, &block->segment->blocks, block);
+}
+
+void ledger_release(tpier_connection *connection, struct block *block)
+{
+    struct segment *segment = block->segment;
+
+    if (--segment->n_blocks == 0 && block->on_gpu) {
+        segment->idle_since = clock_now();
+        connection->ledger.may_offer = true;
+    }
+    queue_release(connection, block->address.id, block->holds);
+    free(block);
+}
+
+/* The daemon frees a GPU's segment only once it is offered back, and then sends a lost one anew. */
+static void offer_segments(tpier_connection *connection)
+{
+    struct segment *segment;
+
+    RB_FOREACH(segment, segment_tree, &connection->ledger.segments) {
+        if (segment->offered || segment->n_blocks || segment->fd >= 0 || segment->writable_address)
+            continue;
+        segment->offered = true;
+        connection_notify(
+            connection, &(struct message){ .type = MSG_UNMAPPED, .unmapped = { segment->id } }, -1);
+    }
+    connection->ledger.may_offer = false;
+}
+
+void ledger_queue_notices(tpier_connection *connection)
+{
+    struct buffer *releases = &connection->ledger.releases;
+
+    for (size_t done = 0; done < releases->size; done += RELEASE_FRAME_BYTES) {
+        struct span holds = { releases->data + done,
+                              MIN(releases->size - done, RELEASE_FRAME_BYTES) };
+
+        connection_notify(connection,
+                          &(struct message){ .type = MSG_RELEASE, .release = { holds } }, -1);
+    }
+    releases->size = 0;
+    if (releases->capacity > RELEASE_FRAME_BYTES)
+        buffer_deinit(releases);
+
+    /* A segment that is being closed has no address any more, but is still open. */
+    if (connection->ledger.may_offer && !connection->reaper.in_cuda)
+        offer_segments(connection);
+}
+
+void ledger_keep_for_good(struct ledger *ledger)
+{
+    struct segment *segment;
+    struct block *block;
+
+    RB_FOREACH(segment, segment_tree, &ledger->segments)
+        RB_FOREACH(block, block_tree, &segment->blocks)
+            block->holds = 0;
+}
+
+void ledger_after_fork(struct ledger *ledger)
+{
+    struct segment *segment;
+    struct block *block;
+    struct block *next;
+
+    LIST_FOREACH_SAFE(block, &ledger->draining, draining_link, next)
+        free(block);
+    LIST_INIT(&ledger->draining);
+    ledger->releases.size = 0;
+
+    RB_FOREACH(segment, segment_tree, &ledger->segments)
+        if (!uuid_is_host(segment->gpu))
+            segment->writable_address = 0;
+}
+
+void ledger_resume(struct ledger *ledger, struct buffer *ids)
+{
+    struct segment *segment;
+    struct block *block;
+
+    RB_FOREACH(segment, segment_tree, &ledger->segments) {
+        segment->n_blocks = 0;
+        RB_FOREACH(block, block_tree, &segment->blocks) {
+            block->holds = 1;
+            segment->n_blocks++;
+            buffer_put_u64(ids, block->address.id);
+        }
+    }
+    drop_idle_segments(ledger);
+}
+
+static struct block *find_in_mapping(struct segment *segment, uint64_t mapping,
+                                     struct mapped_range range)
+{
+    uint64_t offset = range.start - mapping;
+    struct block *block =
+        mapping && offset < segment->size ? block_at_or_before(segment, offset) : NULL;
+
+    if (!block || range.size > block->address.size ||
+        offset - block->address.base > block->address.size - range.size)
+        return NULL;
+    return block;
+}
+
+struct block *ledger_find(struct ledger *ledger, struct mapped_range range, uint64_t *base,
+                          bool *writable)
+{
+    struct segment *segment;
+
+    RB_FOREACH(segment, segment_tree, &ledger->segments) {
+        const uint64_t mappings[] = { segment->read_only_address, segment->writable_address };
+
+        for (size_t i = 0; i < ARRAY_SIZE(mappings); i++) {
+            struct block *block = find_in_mapping(segment, mappings[i], range);
+
+            if (block && block->on_gpu == range.on_gpu) {
+                *base = mappings[i] + block->address.base;
+                *writable = block->writable && mappings[i] == segment->writable_address;
+                return block_ref(block);
+            }
+        }
+    }
+    return NULL;
+}

@@ -1,0 +1,47 @@
+tpier_whole = static_library(
+  'tpier_whole',
+  'admin.c', 'arguments.c', 'autostart.c', 'block.c', 'call.c', 'connection.c', 'copy.c',
+  'dlpack.c', 'keys.c', 'ledger.c', 'local_copy.c', 'names.c', 'process.c', 'reaper.c',
+  'record.c', 'span.c', 'tensor.c', 'views.c',
+  c_args: '-DTPIER_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
+  include_directories: public_include,
+  dependencies: copy,
+  link_whole: [copy_library, gpu_library, proto_library, util_library],
+  kwargs: internal_library,
+)
+
+# nodelete: the fork handlers and the reaper's thread must outlast a dlclose().
+tpier_shared = shared_library(
+  'tpier',
+  link_whole: tpier_whole,
+  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'libtpier.map', '-Wl,-z,nodelete'],
+  link_depends: 'libtpier.map',
+  dependencies: [threads, dl],
+  version: meson.project_version(),
+  soversion: 0,
+  install: true,
+)
+
+tpier_archive = custom_target(
+  input: tpier_whole,
+  output: 'libtpier.a',
+  command: [
+    find_program('seal-archive.sh'), '@OUTPUT@', '@INPUT@', find_program('objcopy'),
+    find_program('ar'), cc.cmd_array(),
+  ],
+  install: true,
+  install_dir: get_option('libdir'),
+)
+
+tpier_static = declare_dependency(
+  link_with: tpier_archive,
+  include_directories: public_include,
+  dependencies: [dlpack, threads, dl],
+)
+
+import('pkgconfig').generate(
+  name: 'tpier',
+  description: 'Exchange DLPack tensors between processes without copying',
+  libraries: ['-L${libdir}', '-ltpier'],
+  libraries_private: '-pthread',
+)

@@ -1,0 +1,152 @@
+#include "client/lib/process.h"
+
+#include <sys/socket.h>
+
+/* This lock comes before any connection's. */
+static pthread_mutex_t connections_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, tpier_connection) connections;
+
+static pthread_once_t handlers_once = PTHREAD_ONCE_INIT;
+static bool handlers_installed;
+
+static bool open_pair(int pair[2])
+{
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
+        return false;
+
+    /* SO_PEERCRED would name the parent. With this, the kernel tells the daemon who writes. */
+    setsockopt(pair[0], SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int));
+    return true;
+}
+
+static void before_fork(void)
+{
+    tpier_connection *connection;
+
+    pthread_mutex_lock(&connections_lock);
+    LIST_FOREACH(connection, &connections, link) {
+        int pair[2];
+
+        connection_lock(connection);
+        if (!connection->greeted || !connection->references || connection->failure.status)
+            continue;
+        if (!open_pair(pair)) {
+            /* The child will share this socket, so these last until both have closed it. */
+            ledger_keep_for_good(&connection->ledger);
+            continue;
+        }
+        connection->child_socket = pair[1];
+        ledger_queue_notices(connection);
+        connection_notify(connection, &(struct message){ .type = MSG_FORK }, pair[0]);
+        connection_send(connection);
+    }
+}
+
+static void in_parent(void)
+{
+    tpier_connection *connection;
+
+    LIST_FOREACH(connection, &connections, link) {
+        fd_close(&connection->child_socket);
+        if (outbox_pending(&connection->outbox))
+            reaper_wake(connection);
+        connection_unlock(connection);
+    }
+    pthread_mutex_unlock(&connections_lock);
+}
+
+static void take_over(tpier_connection *connection)
+{
+    bool usable = connection->greeted && connection->references && !connection->failure.status;
+    bool announced = connection->child_socket >= 0 && !outbox_pending(&connection->outbox);
+
+    /* Until the daemon hears of this child, only the parent's socket keeps its blocks. */
+    if (usable && !announced && connection->parent_socket < 0)
+        connection->parent_socket = connection->socket;
+    else
+        fd_close(&connection->socket);
+    connection->socket = connection->child_socket;
+    connection->child_socket = -1;
+
+    /* The parent's other threads did not come along. */
+    LIST_INIT(&connection->calls);
+    connection->has_reader = false;
+    connection->reaper = (struct reaper){ .changed = PTHREAD_COND_INITIALIZER };
+    inbox_deinit(&connection->inbox);
+    outbox_deinit(&connection->outbox);
+    ledger_after_fork(&connection->ledger);
+    connection->must_resume = true;
+
+    if (connection->socket < 0)
+        connection_fail(connection,
+                        error_set(TPIER_ERR_CONNECTION,
+                                  "no file descriptor was left to carry this connection "
+                                  "across fork(); open a new one"));
+}
+
+static void in_child(void)
+{
+    tpier_connection *connection;
+
+    LIST_FOREACH(connection, &connections, link) {
+        take_over(connection);
+        connection_unlock(connection);
+    }
+    pthread_mutex_unlock(&connections_lock);
+}
+
+void process_resume(tpier_connection *connection)
+{
+    struct buffer ids = { 0 };
+
+    connection->must_resume = false;
+    ledger_resume(&connection->ledger, &ids);
+    if (ids.failed)
+        connection_fail(connection, error_no_memory());
+    connection_notify(connection,
+                      &(struct message){ .type = MSG_RESUME, .resume = { buffer_span(&ids) } }, -1);
+    if (connection->closed)
+        connection_notify(connection, &(struct message){ .type = MSG_CLOSE }, -1);
+    buffer_deinit(&ids);
+}
+
+static void install_handlers(void)
+{
+    handlers_installed = pthread_atfork(before_fork, in_parent, in_child) == 0;
+}
+
+tpier_status process_add_connection(tpier_connection *connection)
+{
+    pthread_once(&handlers_once, install_handlers);
+    if (!handlers_installed)
+        return error_no_memory();
+    pthread_mutex_lock(&connections_lock);
+    LIST_INSERT_HEAD(&connections, connection, link);
+    pthread_mutex_unlock(&connections_lock);
+    return TPIER_OK;
+}
+
+void process_remove_connection(tpier_connection *connection)
+{
+    pthread_mutex_lock(&connections_lock);
+    LIST_REMOVE(connection, link);
+    fd_close(&connection->socket);
+    fd_close(&connection->parent_socket);
+    pthread_mutex_unlock(&connections_lock);
+}
+
+struct block *process_find_block(struct mapped_range range, uint64_t *base, bool *writable)
+{
+    tpier_connection *connection;
+    struct block *block = NULL;
+
+    pthread_mutex_lock(&connections_lock);
+    for (connection = LIST_FIRST(&connections); connection && !block;
+         connection = LIST_NEXT(connection, link)) {
+        connection_lock(connection);
+        block = ledger_find(&connection->ledger, range, base, writable);
+        connection_unlock(connection);
+    }
+    pthread_mutex_unlock(&connections_lock);
+    return block;
+}

@@ -1,0 +1,157 @@
+#include "client/lib/connection.h"
+
+#include <time.h>
+
+/* In a steady loop the next request comes sooner, so releases cost no system call of their own. */
+#define RELEASE_DELAY (2 * MILLISECOND)
+
+/* Reopening a GPU segment costs milliseconds, but an open one keeps the daemon from freeing it. */
+#define LINGER SECOND
+
+static void enter_cuda(tpier_connection *connection)
+{
+    while (connection->reaper.in_cuda)
+        pthread_cond_wait(&connection->reaper.changed, &connection->lock);
+    connection->reaper.in_cuda = true;
+}
+
+static void leave_cuda(tpier_connection *connection)
+{
+    connection->reaper.in_cuda = false;
+    pthread_cond_broadcast(&connection->reaper.changed);
+}
+
+void reaper_drain(tpier_connection *connection)
+{
+    struct block_list blocks = LIST_HEAD_INITIALIZER(blocks);
+    struct block *block;
+    struct block *next;
+    uint64_t gpus = 0;
+
+    enter_cuda(connection);
+    LIST_SWAP(&blocks, &connection->ledger.draining, block, draining_link);
+    LIST_FOREACH(block, &blocks, draining_link)
+        gpus |= block_gpu_mask(block);
+
+    if (gpus) {
+        connection_unlock(connection);
+        /* A context that has failed runs nothing any more, so the blocks are safe then too. */
+        (void)!await_gpus(gpus);
+        connection_lock(connection);
+    }
+    LIST_FOREACH_SAFE(block, &blocks, draining_link, next)
+        ledger_release(connection, block);
+    leave_cuda(connection);
+}
+
+/* The GPU segment that has been open without blocks for longest, or NULL. */
+static struct segment *longest_idle(struct ledger *ledger)
+{
+    struct segment *longest = NULL;
+
+    for (struct segment *segment = ledger_next_segment(ledger, NULL); segment;
+         segment = ledger_next_segment(ledger, segment))
+        if (!segment->n_blocks && !uuid_is_host(segment->gpu) && segment->writable_address &&
+            (!longest || segment->idle_since < longest->idle_since))
+            longest = segment;
+    return longest;
+}
+
+static void close_idle_segments(tpier_connection *connection, int64_t idle_before)
+{
+    struct segment *segment;
+
+    enter_cuda(connection);
+    while ((segment = longest_idle(&connection->ledger)) && segment->idle_since <= idle_before) {
+        uint64_t address = atomic_exchange(&segment->writable_address, 0);
+        int ordinal = segment->ordinal;
+        struct gpu *gpu;
+
+        connection_unlock(connection);
+        if (gpu_context(ordinal, &gpu) == TPIER_OK)
+            gpu_memory_unimport(gpu, address);
+        connection_lock(connection);
+        connection->ledger.may_offer = true;
+    }
+    leave_cuda(connection);
+}
+
+static void reap(tpier_connection *connection, int64_t idle_before)
+{
+    reaper_drain(connection);
+    close_idle_segments(connection, idle_before);
+    ledger_queue_notices(connection);
+    connection_send(connection);
+}
+
+static void sleep_until(tpier_connection *connection, int64_t deadline, const bool *or_until)
+{
+    struct reaper *reaper = &connection->reaper;
+    struct timespec at = { deadline / SECOND, deadline % SECOND };
+
+    while (!*or_until && !reaper->stopping &&
+           pthread_cond_clockwait(&reaper->changed, &connection->lock, CLOCK_MONOTONIC, &at) == 0)
+        continue;
+}
+
+static void *run(void *argument)
+{
+    tpier_connection *connection = argument;
+    struct reaper *reaper = &connection->reaper;
+
+    connection_lock(connection);
+    while (!reaper->stopping) {
+        bool active = reaper->woken;
+
+        reaper->woken = false;
+        reaper->state = REAPER_BUSY;
+        sleep_until(connection, clock_now() + RELEASE_DELAY, &reaper->stopping);
+        reap(connection, clock_now() - LINGER);
+        if (active || reaper->woken || outbox_pending(&connection->outbox))
+            continue;
+
+        const struct segment *idle = longest_idle(&connection->ledger);
+        reaper->state = REAPER_DOZING;
+        sleep_until(connection, (idle ? idle->idle_since : clock_now()) + LINGER, &reaper->woken);
+        if (!reaper->woken && !idle)
+            break;
+    }
+    reaper->state = REAPER_ENDED;
+    connection_unlock(connection);
+    return NULL;
+}
+
+void reaper_wake(tpier_connection *connection)
+{
+    struct reaper *reaper = &connection->reaper;
+    bool was_woken = reaper->woken;
+
+    reaper->woken = true;
+    if (reaper->state == REAPER_DOZING && !was_woken)
+        pthread_cond_broadcast(&reaper->changed);
+    if (reaper->state == REAPER_BUSY || reaper->state == REAPER_DOZING || reaper->stopping)
+        return;
+
+    if (reaper->state == REAPER_ENDED)
+        pthread_join(reaper->thread, NULL);
+
+    /* Without a thread, releases wait for the next request. The caller's own error must survive. */
+    struct error callers = { .status = TPIER_OK };
+    error_save(&callers, TPIER_ERR_SYSTEM);
+    reaper->state = thread_start(&reaper->thread, run, connection) ? REAPER_ABSENT : REAPER_BUSY;
+    error_restore(&callers);
+}
+
+void reaper_stop(tpier_connection *connection)
+{
+    struct reaper *reaper = &connection->reaper;
+
+    reaper->stopping = true;
+    if (reaper->state != REAPER_ABSENT) {
+        pthread_cond_broadcast(&reaper->changed);
+        connection_unlock(connection);
+        pthread_join(reaper->thread, NULL);
+        connection_lock(connection);
+    }
+    reap(connection, NEVER);
+}

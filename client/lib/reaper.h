@@ -1,0 +1,32 @@
+/*
+ * The reaper does what a release may not wait for. It sends the releases that no request has taken
+ * along, waits for this process's kernels before it releases a GPU block, and closes idle GPU
+ * segments. Its thread exists only while it has work, or has lately had some.
+ */
+#pragma once
+
+#include "util/system.h"
+
+#include <tpier.h>
+
+/* All zeros is a reaper at rest. */
+struct reaper {
+    enum {
+        REAPER_ABSENT,
+        REAPER_BUSY,
+        REAPER_DOZING,
+        REAPER_ENDED
+    } state;
+    pthread_t thread;
+    pthread_cond_t changed;
+    bool woken;
+    bool stopping;
+    bool in_cuda; /* some thread is draining or closing, without the lock */
+};
+
+/* These need the connection's lock, which the last two drop meanwhile. */
+void reaper_wake(tpier_connection *connection);
+void reaper_drain(tpier_connection *connection);
+
+/* Ends the thread, and does all that is left. */
+void reaper_stop(tpier_connection *connection);

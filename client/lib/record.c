@@ -1,0 +1,192 @@
+#include "client/lib/record.h"
+
+#include "client/lib/arguments.h"
+
+#include <stdlib.h>
+
+struct builder {
+    tpier_record *record;
+    tpier_named_tensor *tensors;
+    tpier_meta *meta;
+    char *text;
+};
+
+static tpier_status builder_begin(struct builder *builder, size_t n_tensors, size_t n_meta,
+                                  size_t text_size)
+{
+    tpier_record *record = malloc(sizeof *record + n_tensors * sizeof *builder->tensors +
+                                  n_meta * sizeof *builder->meta + text_size);
+
+    builder->record = record;
+    if (!record)
+        return error_no_memory();
+    builder->tensors = (tpier_named_tensor *)(record + 1);
+    builder->meta = (tpier_meta *)(builder->tensors + n_tensors);
+    builder->text = (char *)(builder->meta + n_meta);
+    record->info = (tpier_record_info){ .tensors = builder->tensors, .meta = builder->meta };
+    return TPIER_OK;
+}
+
+static const char *builder_text(struct builder *builder, struct span text)
+{
+    char *copy = memcpy(builder->text, text.data, text.size);
+
+    copy[text.size] = '\0';
+    builder->text += text.size + 1;
+    return copy;
+}
+
+/* Takes a reference to `tensor`. */
+static void builder_add_tensor(struct builder *builder, struct span name, tpier_tensor *tensor)
+{
+    builder->tensors[builder->record->info.n_tensors++] =
+        (tpier_named_tensor){ builder_text(builder, name), tensor };
+}
+
+static void builder_add_meta(struct builder *builder, struct span key, struct span value)
+{
+    tpier_meta *entry = &builder->meta[builder->record->info.n_meta++];
+
+    entry->key = builder_text(builder, key);
+    entry->value = builder_text(builder, value);
+}
+
+/* `names` is scratch. Both of these add the bytes of their text to `*text_size`. */
+static tpier_status check_tensors(const tpier_named_tensor *tensors, size_t count,
+                                  struct span *names, size_t *text_size)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!tensors || !tensors[i].name || !tensors[i].tensor)
+            return error_set(TPIER_ERR_INVALID, "tensor %zu of the record, or its name, is NULL",
+                             i);
+        names[i] = span_of_string(tensors[i].name);
+        *text_size += names[i].size + 1;
+
+        tpier_status status = name_check("tensor name", names[i]);
+        if (status)
+            return status;
+    }
+    return record_check_unique("tensor name", names, count);
+}
+
+static tpier_status check_meta(const tpier_meta *meta, size_t count, struct span *names,
+                               size_t *text_size)
+{
+    uint64_t total = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        if (!meta || !meta[i].key || !meta[i].value)
+            return error_set(TPIER_ERR_INVALID, "metadata entry %zu has a NULL key or value", i);
+        names[i] = span_of_string(meta[i].key);
+
+        tpier_status status = record_check_meta(names[i], span_of_string(meta[i].value), &total);
+        if (status)
+            return status;
+    }
+    *text_size += total + 2 * count;
+    return record_check_unique("metadata key", names, count);
+}
+
+tpier_status tpier_record_new(const tpier_named_tensor *tensors, size_t n_tensors,
+                              const tpier_meta *meta, size_t n_meta, tpier_record **record)
+{
+    struct builder builder;
+    size_t text_size = 0;
+
+    REQUIRE(record);
+
+    tpier_status status = record_check_counts(n_tensors, n_meta);
+    if (status)
+        return status;
+
+    struct span *names = malloc((MAX(n_tensors, n_meta) + 1) * sizeof *names);
+    status = names ? check_tensors(tensors, n_tensors, names, &text_size) : error_no_memory();
+    if (!status)
+        status = check_meta(meta, n_meta, names, &text_size);
+    free(names);
+    if (!status)
+        status = builder_begin(&builder, n_tensors, n_meta, text_size);
+    if (status)
+        return status;
+
+    for (size_t i = 0; i < n_tensors; i++)
+        builder_add_tensor(&builder, span_of_string(tensors[i].name),
+                           tpier_tensor_retain(tensors[i].tensor));
+    for (size_t i = 0; i < n_meta; i++)
+        builder_add_meta(&builder, span_of_string(meta[i].key), span_of_string(meta[i].value));
+    *record = builder.record;
+    return TPIER_OK;
+}
+
+/* After a failure, the holds that have not become tensors are given back. */
+static tpier_status accept_tensors(tpier_connection *connection, struct record_reader *reader,
+                                   bool writable, struct builder *builder, tpier_status status)
+{
+    for (uint32_t i = 0; i < reader->n_tensors; i++) {
+        struct descriptor descriptor;
+        struct span name;
+        tpier_tensor *tensor;
+        tpier_status malformed = record_read_tensor(reader, &name, &descriptor);
+
+        if (malformed)
+            return malformed;
+        if (status) {
+            ledger_decline(connection, &descriptor.block);
+            continue;
+        }
+        status = tensor_accept(connection, &descriptor, writable, &tensor);
+        if (!status)
+            builder_add_tensor(builder, name, tensor);
+    }
+    return status;
+}
+
+tpier_status record_accept(tpier_connection *connection, const struct msg_record *reply,
+                           tpier_record **record)
+{
+    const bool writable = reply->flags & RECORD_WRITABLE;
+    struct record_reader reader;
+    struct builder builder;
+    tpier_status status = record_read_begin(&reader, reply->record);
+
+    if (status)
+        return status;
+
+    /* Each text has a length in front of it on the wire, which leaves room for its NUL here. */
+    status = builder_begin(&builder, reader.n_tensors, reader.n_meta, reply->record.size);
+    *record = builder.record;
+    status = accept_tensors(connection, &reader, writable, &builder, status);
+    for (uint32_t i = 0; i < reader.n_meta && !status; i++) {
+        struct span key;
+        struct span value;
+
+        status = record_read_meta(&reader, &key, &value);
+        if (!status)
+            builder_add_meta(&builder, key, value);
+    }
+    if (status)
+        return status;
+    builder.record->info.version = reply->version;
+    builder.record->info.writable = writable;
+    return record_read_end(&reader);
+}
+
+void tpier_record_release(tpier_record *record)
+{
+    for (size_t i = 0; record && i < record->info.n_tensors; i++)
+        tpier_tensor_release(record->info.tensors[i].tensor);
+    free(record);
+}
+
+const tpier_record_info *tpier_record_describe(const tpier_record *record)
+{
+    return record ? &record->info : NULL;
+}
+
+tpier_tensor *tpier_record_find(const tpier_record *record, const char *name)
+{
+    for (size_t i = 0; record && name && i < record->info.n_tensors; i++)
+        if (strcmp(record->info.tensors[i].name, name) == 0)
+            return record->info.tensors[i].tensor;
+    return NULL;
+}

@@ -1,0 +1,214 @@
+#include "client/lib/tensor.h"
+
+#include "client/lib/arguments.h"
+#include "client/lib/connection.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
+
+#define PREFAULTED_SIZE MIB
+
+static tpier_tensor *allocate_handle(const struct view *view)
+{
+    return malloc(sizeof(tpier_tensor) + 2 * (size_t)view->ndim * sizeof(int64_t));
+}
+
+static tpier_tensor *tensor_init(tpier_tensor *tensor, struct block *block, const struct view *view,
+                                 bool read_only)
+{
+    const size_t dims_size = (size_t)view->ndim * sizeof(int64_t);
+
+    atomic_init(&tensor->references, 1);
+    tensor->block = block;
+    tensor->info = (tpier_tensor_info){
+        .dtype = view->dtype,
+        .ndim = view->ndim,
+        .shape = memcpy(tensor->dims, view->shape, dims_size),
+        .strides = memcpy(tensor->dims + view->ndim, view->strides, dims_size),
+        .byte_offset = view->byte_offset,
+        .nbytes = view_bytes(view),
+        .device_type = block->on_gpu ? kDLCUDA : kDLCPU,
+        .read_only = read_only,
+        .contiguous = view_is_contiguous(view),
+        .shared = block->connection != NULL,
+    };
+    return tensor;
+}
+
+tpier_status tensor_new(struct block *block, const struct view *view, bool read_only,
+                        tpier_tensor **tensor)
+{
+    tpier_tensor *handle = allocate_handle(view);
+
+    if (!handle)
+        return error_no_memory();
+    *tensor = tensor_init(handle, block, view, read_only);
+    return TPIER_OK;
+}
+
+tpier_status tensor_accept(tpier_connection *connection, const struct descriptor *descriptor,
+                           bool writable, tpier_tensor **tensor)
+{
+    tpier_tensor *handle = allocate_handle(&descriptor->view);
+    struct block *block;
+
+    if (!handle) {
+        ledger_decline(connection, &descriptor->block);
+        return error_no_memory();
+    }
+
+    tpier_status status = ledger_accept(connection, &descriptor->block, writable, &block);
+    if (status)
+        free(handle);
+    else
+        *tensor = tensor_init(handle, block, &descriptor->view, !writable);
+    return status;
+}
+
+void tensor_get_view(const tpier_tensor *tensor, struct view *view)
+{
+    const tpier_tensor_info *info = &tensor->info;
+
+    view->dtype = info->dtype;
+    view->ndim = info->ndim;
+    view->byte_offset = info->byte_offset;
+    for (int i = 0; i < info->ndim; i++) {
+        view->shape[i] = info->shape[i];
+        view->strides[i] = info->strides[i];
+    }
+}
+
+tpier_status tensor_map(const tpier_tensor *tensor, uint64_t *base)
+{
+    return block_map(tensor->block, !tensor->info.read_only, base);
+}
+
+tpier_status device_resolve(DLDevice device, struct uuid *gpu)
+{
+    *gpu = (struct uuid){ { 0 } };
+    if (device.device_type == kDLCUDA)
+        return gpu_uuid_of(device.device_id, gpu);
+    if (device.device_type && device.device_type != kDLCPU)
+        return error_set(TPIER_ERR_UNSUPPORTED,
+                         "cannot allocate on DLPack device type %d, only on the CPU and CUDA",
+                         (int)device.device_type);
+    return TPIER_OK;
+}
+
+static tpier_status take_tensor(tpier_connection *connection, const struct message *reply,
+                                void *tensor)
+{
+    struct descriptor descriptor;
+    tpier_status status = descriptor_decode(reply->tensor.descriptor, &descriptor);
+
+    return status ? status : tensor_accept(connection, &descriptor, true, tensor);
+}
+
+tpier_status tensor_alloc(tpier_connection *connection, const struct view *view, struct uuid gpu,
+                          bool zeroed, tpier_tensor **tensor)
+{
+    uint64_t shape[LIMIT_DIMENSIONS];
+    struct message request = { .type = MSG_ALLOC };
+
+    for (int i = 0; i < view->ndim; i++)
+        shape[i] = htole64((uint64_t)view->shape[i]);
+    request.alloc = (struct msg_alloc){
+        .gpu = gpu,
+        .flags = zeroed ? ALLOC_ZEROED : 0,
+        .dtype = dtype_word(view->dtype),
+        .shape = { (const uint8_t *)shape, (size_t)view->ndim * sizeof *shape },
+    };
+
+    tpier_status status = connection_call(connection, &request, MSG_TENSOR, take_tensor, tensor);
+    if (status != TPIER_ERR_FULL || uuid_is_host(gpu))
+        return status;
+
+    /* GPU blocks that this process has released may still be waiting for its kernels. */
+    return tpier_connection_flush(connection)
+               ?: connection_call(connection, &request, MSG_TENSOR, take_tensor, tensor);
+}
+
+void tensor_prefault(const tpier_tensor *tensor)
+{
+    uint64_t base;
+
+    if (tensor->block->on_gpu || tensor->info.nbytes < PREFAULTED_SIZE || tensor_map(tensor, &base))
+        return;
+
+    uint64_t lead = base % (uint64_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)(uintptr_t)(base - lead), lead + tensor->info.nbytes, MADV_POPULATE_WRITE);
+}
+
+tpier_status tpier_tensor_alloc(tpier_connection *connection, DLDataType dtype, int ndim,
+                                const int64_t *shape, const tpier_alloc_options *options,
+                                tpier_tensor **tensor)
+{
+    tpier_alloc_options chosen;
+    struct view view;
+    struct uuid gpu;
+
+    REQUIRE(connection);
+    REQUIRE(tensor);
+
+    tpier_status status = options_read(&chosen, sizeof chosen, options);
+    if (!status)
+        status = view_init(&view, dtype, ndim, shape);
+    if (!status)
+        status = device_resolve(chosen.device, &gpu);
+    if (!status)
+        status = tensor_alloc(connection, &view, gpu, chosen.zeroed, tensor);
+    if (!status)
+        tensor_prefault(*tensor);
+    return status;
+}
+
+tpier_tensor *tpier_tensor_retain(tpier_tensor *tensor)
+{
+    if (tensor)
+        atomic_fetch_add_explicit(&tensor->references, 1, memory_order_relaxed);
+    return tensor;
+}
+
+void tpier_tensor_release(tpier_tensor *tensor)
+{
+    if (!tensor || --tensor->references)
+        return;
+    block_unref(tensor->block);
+    free(tensor);
+}
+
+const tpier_tensor_info *tpier_tensor_describe(const tpier_tensor *tensor)
+{
+    return tensor ? &tensor->info : NULL;
+}
+
+tpier_status tpier_tensor_data(const tpier_tensor *tensor, void **data)
+{
+    uint64_t base;
+
+    REQUIRE(tensor);
+    REQUIRE(data);
+    if (!tensor->info.nbytes) {
+        *data = NULL;
+        return TPIER_OK;
+    }
+
+    tpier_status status = tensor_map(tensor, &base);
+    if (!status)
+        *data = (void *)(uintptr_t)(base + tensor->info.byte_offset);
+    return status;
+}
+
+DLDevice tpier_tensor_device(const tpier_tensor *tensor)
+{
+    int ordinal;
+
+    if (!tensor || !tensor->block->on_gpu)
+        return (DLDevice){ kDLCPU, 0 };
+    return (DLDevice){ kDLCUDA, block_ordinal(tensor->block, &ordinal) ? -1 : ordinal };
+}

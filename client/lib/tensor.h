@@ -1,0 +1,38 @@
+/* A tensor is a checked view and a reference to its block. It never changes. */
+#pragma once
+
+#include "client/lib/block.h"
+
+struct tpier_tensor {
+    atomic_size_t references;
+    struct block *block;
+    tpier_tensor_info info;
+    int64_t dims[]; /* the shape, then the strides: a whole view would be mostly padding */
+};
+
+/* Takes one reference to `block`, on success only. The view must have been checked. */
+MUST_USE tpier_status tensor_new(struct block *block, const struct view *view, bool read_only,
+                                 tpier_tensor **tensor);
+
+void tensor_get_view(const tpier_tensor *tensor, struct view *view);
+
+/* The address of its block, in a mapping with the tensor's own protection. */
+MUST_USE tpier_status tensor_map(const tpier_tensor *tensor, uint64_t *base);
+
+/*
+ * Makes a tensor of a descriptor in a reply, with the connection's lock. If only the tensor cannot
+ * be made, the hold is given back.
+ */
+MUST_USE tpier_status tensor_accept(tpier_connection *connection,
+                                    const struct descriptor *descriptor, bool writable,
+                                    tpier_tensor **tensor);
+
+/* Names a device for the daemon. A device type of 0 is the host. */
+MUST_USE tpier_status device_resolve(DLDevice device, struct uuid *gpu);
+
+/* Allocates for a row-major view. */
+MUST_USE tpier_status tensor_alloc(tpier_connection *connection, const struct view *view,
+                                   struct uuid gpu, bool zeroed, tpier_tensor **tensor);
+
+/* For a new tensor that this process is about to fill: one call is far cheaper than its faults. */
+void tensor_prefault(const tpier_tensor *tensor);
