@@ -1,0 +1,77 @@
+#include "files/input.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+bool input_open(struct input *input, const char *path)
+{
+    struct stat status;
+
+    *input = (struct input){ .stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe") };
+    if (!input->stream)
+        return fail("cannot open it: %s", strerror(errno));
+
+    /* Standard input may be a file of which someone has read the beginning. */
+    off_t position = ftello(input->stream);
+    input->sized = position >= 0 && fstat(fileno(input->stream), &status) == 0 &&
+                   S_ISREG(status.st_mode) && status.st_size >= position;
+    if (input->sized)
+        input->left = (uint64_t)(status.st_size - position);
+    return true;
+}
+
+void input_close(struct input *input)
+{
+    if (input->stream && input->stream != stdin)
+        fclose(input->stream);
+    input->stream = NULL;
+}
+
+static bool refuse_short(const char *what, uint64_t needed, uint64_t present)
+{
+    return fail("%s runs past the end of the file: it takes %" PRIu64 " bytes, and only %" PRIu64
+                " are left",
+                what, needed, present);
+}
+
+bool input_expect(const struct input *input, uint64_t size, const char *what)
+{
+    return !input->sized || size <= input->left || refuse_short(what, size, input->left);
+}
+
+bool input_read(struct input *input, void *buffer, size_t size, const char *what)
+{
+    /* stdio passes a large read straight to the kernel, so tensors are not copied on the way. */
+    size_t got = size ? fread(buffer, 1, size, input->stream) : 0;
+
+    if (ferror(input->stream))
+        return fail("cannot read it: %s", strerror(errno));
+    input->left -= got < input->left ? got : input->left;
+    return got == size || refuse_short(what, size, got);
+}
+
+bool input_read_header(struct input *input, uint64_t size, uint64_t limit, char **header)
+{
+    if (!input_expect(input, size, "the header"))
+        return false;
+    if (size > limit)
+        return fail("a header of %" PRIu64 " bytes passes the limit of %" PRIu64, size, limit);
+
+    char *text = allocate_array(size + 1, 1);
+    if (!input_read(input, text, size, "the header")) {
+        free(text);
+        return false;
+    }
+    *header = text;
+    return true;
+}
+
+bool input_peek(struct input *input, int *byte)
+{
+    *byte = getc(input->stream);
+    if (*byte != EOF)
+        ungetc(*byte, input->stream);
+    return !ferror(input->stream) || fail("cannot read it: %s", strerror(errno));
+}

@@ -1,0 +1,27 @@
+/* A file or pipe that is read once, from front to back. */
+#pragma once
+
+#include "base.h"
+
+#include <stdio.h>
+
+struct input {
+    FILE *stream;
+    bool sized;    /* its length is known, as a pipe's is not */
+    uint64_t left; /* bytes, if it is sized */
+};
+
+/* The path "-" is standard input. */
+MUST_USE bool input_open(struct input *input, const char *path);
+void input_close(struct input *input);
+
+/* Fails if the input is known to end within `size` bytes. `what` names them: "the header". */
+MUST_USE bool input_expect(const struct input *input, uint64_t size, const char *what);
+
+MUST_USE bool input_read(struct input *input, void *buffer, size_t size, const char *what);
+
+/* Reads a header of at most `limit` bytes into a string, the caller's to free. */
+MUST_USE bool input_read_header(struct input *input, uint64_t size, uint64_t limit, char **header);
+
+/* Gives the next byte, or EOF, and leaves it to be read. */
+MUST_USE bool input_peek(struct input *input, int *byte);

@@ -1,0 +1,112 @@
+#include "files/load.h"
+
+#include <byteswap.h>
+
+static void swap_bytes(void *data, const struct stored_tensor *stored)
+{
+    /* The two parts of a complex number keep their places. */
+    unsigned size = stored->dtype.bits / (stored->dtype.code == kDLComplex ? 16 : 8);
+    size_t count = stored->nbytes / size;
+
+    if (size == 2)
+        for (uint16_t *word = data; count--; word++)
+            *word = bswap_16(*word);
+    else if (size == 4)
+        for (uint32_t *word = data; count--; word++)
+            *word = bswap_32(*word);
+    else if (size == 8)
+        for (uint64_t *word = data; count--; word++)
+            *word = bswap_64(*word);
+}
+
+/* Gives a host tensor that is laid out as the file is. */
+static bool allocate_like(tpier_connection *connection, const struct stored_tensor *stored,
+                          tpier_tensor **tensor)
+{
+    int64_t reversed[TPIER_MAX_DIMS];
+    tpier_tensor *transpose;
+
+    if (!stored->column_major)
+        return succeeded(tpier_tensor_alloc(connection, stored->dtype, stored->ndim, stored->shape,
+                                            NULL, tensor));
+
+    for (int i = 0; i < stored->ndim; i++)
+        reversed[i] = stored->shape[stored->ndim - 1 - i];
+    if (!succeeded(tpier_tensor_alloc(connection, stored->dtype, stored->ndim, reversed, NULL,
+                                      &transpose)))
+        return false;
+
+    bool ok = succeeded(tpier_tensor_permute(transpose, stored->ndim, NULL, tensor));
+    tpier_tensor_release(transpose);
+    return ok;
+}
+
+static bool fill(tpier_tensor *tensor, const struct stored_tensor *stored, struct input *input)
+{
+    void *data;
+
+    if (!succeeded(tpier_tensor_data(tensor, &data)) ||
+        !input_read(input, data, stored->nbytes, "the data"))
+        return false;
+    if (stored->big_endian)
+        swap_bytes(data, stored);
+    return true;
+}
+
+static bool move_to_gpu(tpier_connection *connection, DLDevice device, tpier_tensor **tensor)
+{
+    tpier_tensor *clone;
+
+    if (!succeeded(tpier_tensor_clone(
+            connection, *tensor, TPIER_OPTIONS(tpier_clone_options, .device = device), &clone)))
+        return false;
+    tpier_tensor_release(*tensor);
+    *tensor = clone;
+
+    /* The next tensor may need the room that this one had on the host. */
+    return succeeded(tpier_connection_flush(connection));
+}
+
+static bool check_end(const struct manifest *manifest, struct input *input)
+{
+    int next;
+
+    if (!input_peek(input, &next))
+        return false;
+    if (next == EOF)
+        return true;
+    if (!manifest->may_continue)
+        return fail("the bytes at its end belong to no tensor");
+    complain("warning: ignoring what follows the first array, as numpy.load does");
+    return true;
+}
+
+/* On failure, `tensors` still holds those that were allocated. */
+static bool load_tensors(tpier_connection *connection, const struct manifest *manifest,
+                         struct input *input, DLDevice device, tpier_named_tensor *tensors)
+{
+    for (size_t i = 0; i < manifest->n_tensors; i++) {
+        const struct stored_tensor *stored = &manifest->tensors[i];
+        tpier_tensor **tensor = &tensors[i].tensor;
+
+        tensors[i].name = stored->name;
+        if (!allocate_like(connection, stored, tensor) || !fill(*tensor, stored, input) ||
+            (device.device_type == kDLCUDA && !move_to_gpu(connection, device, tensor)))
+            return fail_within_tensor(stored->name);
+    }
+    return check_end(manifest, input);
+}
+
+bool load_record(tpier_connection *connection, const struct manifest *manifest, struct input *input,
+                 DLDevice device, tpier_record **record)
+{
+    tpier_named_tensor *tensors = allocate_array(manifest->n_tensors, sizeof *tensors);
+    bool ok = load_tensors(connection, manifest, input, device, tensors) &&
+              succeeded(tpier_record_new(tensors, manifest->n_tensors, manifest->meta,
+                                         manifest->n_meta, record));
+
+    for (size_t i = 0; i < manifest->n_tensors; i++)
+        tpier_tensor_release(tensors[i].tensor);
+    free(tensors);
+    return ok;
+}

@@ -1,0 +1,104 @@
+#include "files/manifest.h"
+
+#include "files/npy.h"
+#include "files/safetensors.h"
+#include "phrase.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <string.h>
+
+/* What people most often have instead. */
+static const struct {
+    const char *magic;
+    const char *verdict;
+} foreign_formats[] = {
+    { "PK", "a zip archive, as .npz and .pt files are; save its tensors as .safetensors" },
+    { "\x80", "a Python pickle; save its tensors as .safetensors" },
+    { "\x1f\x8b", "compressed with gzip; pipe it through zcat" },
+    { "\x89HDF", "an HDF5 file; save its tensors as .safetensors" },
+    { "version ", "a Git LFS pointer; fetch the file itself with 'git lfs pull'" },
+};
+
+static bool begins_with(const char preamble[PREAMBLE_SIZE], const char *magic)
+{
+    return memcmp(preamble, magic, strlen(magic)) == 0;
+}
+
+static bool read_header(struct manifest *manifest, struct input *input)
+{
+    char preamble[PREAMBLE_SIZE] = { 0 };
+    uint64_t length;
+    int next;
+
+    if (!input_peek(input, &next))
+        return false;
+    if (next == EOF)
+        return fail("it is empty");
+
+    bool whole = input_read(input, preamble, sizeof preamble, "the header");
+    if (!input_peek(input, &next))
+        return false;
+    if (begins_with(preamble, NPY_MAGIC))
+        return whole && npy_read_header(manifest, input, preamble);
+
+    /* safetensors has no magic, and its header's length may look like another format's. */
+    memcpy(&length, preamble, sizeof length);
+    if (length <= UINT32_MAX && (next == '{' || isspace(next)))
+        return safetensors_read_header(manifest, input, length);
+    for (size_t i = 0; i < ARRAY_SIZE(foreign_formats); i++)
+        if (begins_with(preamble, foreign_formats[i].magic))
+            return fail("it is %s", foreign_formats[i].verdict);
+    if (next == '{')
+        return safetensors_read_header(manifest, input, length);
+    return fail("it is neither a .npy nor a .safetensors file");
+}
+
+/* Follows a copy of the input through the data, so that a damaged file costs no allocation. */
+static bool check_length(const struct manifest *manifest, struct input input)
+{
+    if (!input.sized)
+        return true;
+    for (size_t i = 0; i < manifest->n_tensors; i++) {
+        const struct stored_tensor *tensor = &manifest->tensors[i];
+
+        if (!input_expect(&input, tensor->nbytes, "the data"))
+            return fail_within_tensor(tensor->name);
+        input.left -= tensor->nbytes;
+    }
+    return !input.left || manifest->may_continue ||
+           fail("%" PRIu64 " bytes at its end belong to no tensor", input.left);
+}
+
+bool manifest_read(struct manifest *manifest, struct input *input)
+{
+    *manifest = (struct manifest){ 0 };
+    return read_header(manifest, input) && check_length(manifest, *input);
+}
+
+void manifest_deinit(struct manifest *manifest)
+{
+    free(manifest->tensors);
+    free(manifest->meta);
+    json_decref(manifest->text_owner);
+    *manifest = (struct manifest){ 0 };
+}
+
+bool stored_tensor_measure(struct stored_tensor *tensor)
+{
+    int64_t bits = (int64_t)tensor->dtype.bits * tensor->dtype.lanes;
+
+    for (int i = 0; i < tensor->ndim; i++) {
+        if (tensor->shape[i] < 0)
+            return fail("shape %s has a negative extent",
+                        phrase_tuple(tensor->shape, tensor->ndim).text);
+        if (__builtin_mul_overflow(bits, tensor->shape[i], &bits))
+            return fail("the size of shape %s overflows",
+                        phrase_tuple(tensor->shape, tensor->ndim).text);
+    }
+    if (bits % 8)
+        return fail("%s of shape %s does not fill whole bytes", phrase_dtype(tensor->dtype).text,
+                    phrase_tuple(tensor->shape, tensor->ndim).text);
+    tensor->nbytes = (uint64_t)bits / 8;
+    return true;
+}

@@ -1,0 +1,14 @@
+/* The text of a .npy header: a Python literal such as {'descr': '<f4', 'shape': (2, 3), ...}. */
+#pragma once
+
+#include "base.h"
+
+struct npy_header {
+    char descr[32];
+    bool fortran_order;
+    int ndim;
+    int64_t shape[TPIER_MAX_DIMS];
+};
+
+/* `text[size]` is NUL. */
+MUST_USE bool npy_header_parse(struct npy_header *header, const char *text, size_t size);

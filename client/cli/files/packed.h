@@ -1,0 +1,8 @@
+/* A tensor's elements as both file formats store them: row-major, without gaps. */
+#pragma once
+
+#include "files/output.h"
+
+/* A strided or GPU tensor is first copied by the daemon, which needs host room for it. */
+MUST_USE bool write_packed(struct output *output, tpier_connection *connection,
+                           const tpier_tensor *tensor);
