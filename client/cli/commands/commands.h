@@ -1,0 +1,13 @@
+/* One file defines each command, and arguments.c lists them in the order of the help. */
+#pragma once
+
+#include "arguments.h"
+
+extern const struct command command_cp;
+extern const struct command command_get;
+extern const struct command command_ls;
+extern const struct command command_put;
+extern const struct command command_rm;
+extern const struct command command_show;
+extern const struct command command_stats;
+extern const struct command command_stop;

@@ -1,0 +1,153 @@
+#include "commands/commands.h"
+#include "phrase.h"
+#include "selection.h"
+
+struct request {
+    const char *source;
+    const char *destination;
+    struct selection selection;
+    bool in_place;
+
+    /* For a new record. */
+    tpier_clone_options clone;
+    tpier_put_options put;
+
+    /* For writing in place. */
+    const char *into_name;
+    struct slice into;
+};
+
+static bool parse_new_record(struct request *request, const struct arguments *arguments)
+{
+    const char *dtype = arguments->options[OPTION_DTYPE];
+
+    if (arguments->options[OPTION_INTO_NAME])
+        return fail_usage("--into-name needs --into");
+    request->put.size = sizeof request->put;
+    request->put.writable = arguments->options[OPTION_WRITABLE] != NULL;
+    request->clone.size = sizeof request->clone;
+    if (dtype && tpier_dtype_parse(dtype, &request->clone.dtype) != TPIER_OK)
+        return fail_usage("--dtype: %s", tpier_last_error());
+    return arguments_device(arguments, &request->clone.device);
+}
+
+static bool parse_in_place(struct request *request, const struct arguments *arguments)
+{
+    const char *const *options = arguments->options;
+
+    if (options[OPTION_DTYPE] || options[OPTION_DEVICE] || options[OPTION_WRITABLE])
+        return fail_usage("--into keeps DST as it is made, so it takes no --dtype, --device or "
+                          "--writable");
+    request->into_name = options[OPTION_INTO_NAME];
+    return slice_parse(&request->into, options[OPTION_INTO]) ||
+           fail_within("--into %s", phrase_quote(options[OPTION_INTO]).text);
+}
+
+static bool parse_request(struct request *request, const struct arguments *arguments)
+{
+    *request = (struct request){ .source = arguments->operands[0],
+                                 .destination = arguments->operands[1],
+                                 .in_place = arguments->options[OPTION_INTO] != NULL };
+    return selection_parse(&request->selection, arguments) &&
+           (request->in_place ? parse_in_place(request, arguments)
+                              : parse_new_record(request, arguments));
+}
+
+/* On failure, `clones` still holds those that were made. */
+static bool clone_tensors(const struct request *request, tpier_connection *connection,
+                          const tpier_record_info *source, tpier_named_tensor *clones)
+{
+    for (size_t i = 0; i < source->n_tensors; i++) {
+        const tpier_named_tensor *original = &source->tensors[i];
+
+        clones[i].name = request->selection.name ? "" : original->name;
+        if (!succeeded(tpier_tensor_clone(connection, original->tensor, &request->clone,
+                                          &clones[i].tensor)))
+            return fail_within_tensor(original->name);
+    }
+    return true;
+}
+
+static bool copy_to_new_record(const struct request *request, tpier_connection *connection,
+                               const tpier_record *source)
+{
+    const tpier_record_info *info = tpier_record_describe(source);
+    tpier_named_tensor *clones = allocate_array(info->n_tensors, sizeof *clones);
+    tpier_record *record = NULL;
+    bool ok =
+        clone_tensors(request, connection, info, clones) &&
+        succeeded(tpier_record_new(clones, info->n_tensors, info->meta, info->n_meta, &record)) &&
+        succeeded(tpier_key_put(connection, request->destination, record, &request->put, NULL));
+
+    tpier_record_release(record);
+    for (size_t i = 0; i < info->n_tensors; i++)
+        tpier_tensor_release(clones[i].tensor);
+    free(clones);
+    return ok;
+}
+
+static bool write_into(const struct request *request, const tpier_record *destination,
+                       const tpier_named_tensor *source)
+{
+    const tpier_record_info *info = tpier_record_describe(destination);
+    const char *name = request->into_name;
+    tpier_named_tensor target;
+    tpier_tensor *view = NULL;
+
+    if (!info->writable)
+        return fail("it is read-only; make it with --writable");
+    if (!name && tpier_record_find(destination, source->name))
+        name = source->name;
+    if (!pick_tensor(destination, name, "--into-name", &target))
+        return false;
+
+    bool ok = slice_apply(&request->into, target.tensor, &view) &&
+              succeeded(tpier_tensor_copy(view, source->tensor, NULL));
+    tpier_tensor_release(view);
+    return ok || fail_within_tensor(target.name);
+}
+
+static bool copy_in_place(const struct request *request, tpier_connection *connection,
+                          const tpier_record *source)
+{
+    tpier_named_tensor only;
+    tpier_record *destination;
+
+    if (!pick_tensor(source, NULL, "--name", &only))
+        return fail_within("key %s", phrase_quote(request->source).text);
+    if (!succeeded(tpier_key_get(connection, request->destination, NULL, &destination)))
+        return false;
+
+    bool ok = write_into(request, destination, &only);
+    tpier_record_release(destination);
+    return ok || fail_within("key %s", phrase_quote(request->destination).text);
+}
+
+static bool run_cp(const struct arguments *arguments)
+{
+    tpier_connection *connection = NULL;
+    tpier_record *source = NULL;
+    struct request request;
+    bool ok = parse_request(&request, arguments) && arguments_connect(arguments, &connection) &&
+              selection_fetch(&request.selection, connection, request.source, 0, &source) &&
+              (request.in_place ? copy_in_place(&request, connection, source)
+                                : copy_to_new_record(&request, connection, source));
+
+    tpier_record_release(source);
+    tpier_connection_release(connection);
+    return ok;
+}
+
+const struct command command_cp = {
+    .name = "cp",
+    .operands = "SRC DST",
+    .summary = "Have the daemon copy a key, or part of one",
+    .details = "DST gets a new record of row-major tensors. With --into, DST must be a writable\n"
+               "key, and the source is broadcast and converted to fit that slice of it.\n",
+    .min_operands = 2,
+    .max_operands = 2,
+    .options = TAKES(OPTION_NAME) | TAKES(OPTION_SLICE) | TAKES(OPTION_PERMUTE) |
+               TAKES(OPTION_DTYPE) | TAKES(OPTION_DEVICE) | TAKES(OPTION_WRITABLE) |
+               TAKES(OPTION_INTO) | TAKES(OPTION_INTO_NAME),
+    .run = run_cp,
+};

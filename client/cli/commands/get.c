@@ -1,0 +1,157 @@
+#include "commands/commands.h"
+#include "display/values.h"
+#include "files/npy.h"
+#include "files/safetensors.h"
+#include "phrase.h"
+#include "selection.h"
+
+#include <string.h>
+#include <strings.h>
+
+enum file_format {
+    FORMAT_TO_SUIT_RECORD,
+    FORMAT_NPY,
+    FORMAT_SAFETENSORS,
+};
+
+struct request {
+    const char *key;
+    struct selection selection;
+    int64_t timeout;
+    enum file_format format;
+};
+
+static bool parse_wait(const char *text, int64_t *timeout)
+{
+    char *end;
+    double nanoseconds = strtod(text, &end) * 1e9;
+
+    if (end == text || *end || !(nanoseconds >= 0))
+        return fail_usage("--wait %s: expected seconds, such as 2.5, or inf",
+                          phrase_quote(text).text);
+    *timeout = nanoseconds < (double)INT64_MAX ? (int64_t)nanoseconds : TPIER_FOREVER;
+    return true;
+}
+
+static bool find_format(const char *name, enum file_format *format)
+{
+    if (strcasecmp(name, "npy") == 0)
+        *format = FORMAT_NPY;
+    else if (strcasecmp(name, "safetensors") == 0)
+        *format = FORMAT_SAFETENSORS;
+    else
+        return false;
+    return true;
+}
+
+static bool parse_format(const char *path, const char *name, enum file_format *format)
+{
+    if (!path)
+        return !name || fail_usage("--format needs -o");
+    if (name)
+        return find_format(name, format) ||
+               fail_usage("--format %s: expected npy or safetensors", phrase_quote(name).text);
+
+    const char *dot = strrchr(path, '.');
+    return !dot || strchr(dot, '/') || find_format(dot + 1, format) ||
+           fail_usage("%s ends in neither .npy nor .safetensors; choose one with --format",
+                      phrase_quote(path).text);
+}
+
+static bool parse_request(struct request *request, const struct arguments *arguments)
+{
+    const char *const *options = arguments->options;
+
+    *request = (struct request){ .key = arguments->operands[0] };
+    return selection_parse(&request->selection, arguments) &&
+           (!options[OPTION_WAIT] || parse_wait(options[OPTION_WAIT], &request->timeout)) &&
+           parse_format(options[OPTION_OUTPUT], options[OPTION_FORMAT], &request->format);
+}
+
+/* Whether .npy would lose nothing: no name that the user has not given, and no metadata. */
+static bool is_bare_array(const struct request *request, const tpier_record_info *record)
+{
+    return record->n_tensors == 1 && !record->n_meta &&
+           (request->selection.name || !*record->tensors[0].name) &&
+           npy_can_hold(tpier_tensor_describe(record->tensors[0].tensor)->dtype);
+}
+
+static bool save_record(const struct request *request, tpier_connection *connection,
+                        const tpier_record *record, struct output *output)
+{
+    tpier_named_tensor only;
+    bool as_npy = request->format == FORMAT_TO_SUIT_RECORD
+                      ? is_bare_array(request, tpier_record_describe(record))
+                      : request->format == FORMAT_NPY;
+
+    if (!as_npy)
+        return safetensors_write(output, connection, record);
+    if (!pick_tensor(record, NULL, "--name", &only))
+        return fail_within(".npy holds one tensor");
+    return npy_write(output, connection, only.tensor) || fail_within_tensor(only.name);
+}
+
+static bool print_record(tpier_connection *connection, const tpier_record *record)
+{
+    const tpier_record_info *info = tpier_record_describe(record);
+
+    for (size_t i = 0; i < info->n_tensors; i++) {
+        const tpier_named_tensor *named = &info->tensors[i];
+        const tpier_tensor_info *tensor = tpier_tensor_describe(named->tensor);
+
+        if (i)
+            putchar('\n');
+        print_escaped(stdout, named->name);
+        printf("%s%s %s\n", *named->name ? ": " : "", phrase_dtype(tensor->dtype).text,
+               phrase_tuple(tensor->shape, tensor->ndim).text);
+        if (!values_print(connection, named->tensor))
+            return fail_within_tensor(named->name);
+    }
+    return true;
+}
+
+/* Prints if `output` is NULL. */
+static bool deliver(const struct request *request, tpier_connection *connection,
+                    struct output *output)
+{
+    tpier_record *record;
+
+    if (!selection_fetch(&request->selection, connection, request->key, request->timeout, &record))
+        return false;
+
+    bool ok = output ? save_record(request, connection, record, output)
+                     : print_record(connection, record);
+    tpier_record_release(record);
+    if (!ok)
+        return fail_within("key %s", phrase_quote(request->key).text);
+    return !output || output_commit(output);
+}
+
+static bool run_get(const struct arguments *arguments)
+{
+    const char *path = arguments->options[OPTION_OUTPUT];
+    tpier_connection *connection = NULL;
+    struct output output = { 0 };
+    struct request request;
+
+    /* The file comes first, so that a wrong path fails before any waiting. */
+    bool ok = parse_request(&request, arguments) && (!path || output_open(&output, path)) &&
+              arguments_connect(arguments, &connection) &&
+              deliver(&request, connection, path ? &output : NULL);
+    tpier_connection_release(connection);
+    output_close(&output);
+    return ok;
+}
+
+const struct command command_get = {
+    .name = "get",
+    .operands = "KEY",
+    .summary = "Print a key's tensors, or save them",
+    .details = "FILE's extension tells its format. Without one, a lone array is written as .npy,\n"
+               "and anything else as .safetensors. A file is replaced whole or not at all.\n",
+    .min_operands = 1,
+    .max_operands = 1,
+    .options = TAKES(OPTION_NAME) | TAKES(OPTION_SLICE) | TAKES(OPTION_WAIT) |
+               TAKES(OPTION_OUTPUT) | TAKES(OPTION_FORMAT),
+    .run = run_get,
+};

@@ -1,0 +1,22 @@
+/* The part of a key's record that --name, --slice and --permute ask for. */
+#pragma once
+
+#include "arguments.h"
+#include "slice.h"
+
+struct selection {
+    const char *name; /* or NULL */
+    struct slice slice;
+    int axes[TPIER_MAX_DIMS];
+    int n_axes; /* 0 keeps their order */
+};
+
+MUST_USE bool selection_parse(struct selection *selection, const struct arguments *arguments);
+
+/* Gets a key, and gives a record of views, the caller's to release. A name drops the metadata. */
+MUST_USE bool selection_fetch(const struct selection *selection, tpier_connection *connection,
+                              const char *key, int64_t timeout, tpier_record **record);
+
+/* Finds a tensor by name, or with NULL the only one. `option` is how a user gives the name. */
+MUST_USE bool pick_tensor(const tpier_record *record, const char *name, const char *option,
+                          tpier_named_tensor *picked);
