@@ -1,0 +1,102 @@
+"""Where `put` reads from, and what it publishes."""
+
+import os
+import pty
+import signal
+
+import numpy as np
+import pytest
+from harness import wait_until
+from safetensors.numpy import save
+from tensor_files import counting, npy_bytes, npy_header, raw_npy
+
+ARRAY = npy_bytes(counting(2, 3))
+MODEL = save({"w": counting(2, 3), "b": counting(3)})
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.safetensors", "X.NPY", "no extension", "-x"])
+def test_the_contents_tell_the_format(tpier, tmp_path, name):
+    for contents in [ARRAY, MODEL]:
+        (tmp_path / name).write_bytes(contents)
+        assert tpier.ok("put", "--", "x", name) == b""
+        assert tpier.get("x") == contents
+
+
+def test_standard_input_may_be_a_file_read_in_part(tpier, tmp_path):
+    (tmp_path / "both").write_bytes(b"skipped" + MODEL)
+    with open(tmp_path / "both", "rb", buffering=0) as file:
+        file.seek(len(b"skipped"))
+        tpier.ok("put", "x", "-", stdin=file)
+    assert tpier.get("x") == MODEL
+
+
+def test_a_pipe_may_be_named_and_larger_than_its_buffer(tpier):
+    contents = npy_bytes(counting(1000, 1000))
+    tpier.ok("put", "x", "/dev/stdin", pipe_in=contents)
+    assert tpier.get("x") == contents
+
+
+def test_putting_again_raises_the_version(tpier):
+    tpier.put("x", ARRAY)
+    first = tpier.json("show", "x")
+    tpier.put("x", MODEL, "--writable")
+    second = tpier.json("show", "x")
+    assert second["version"] > first["version"]
+    assert (first["writable"], second["writable"]) == (False, True)
+
+
+def test_host_tensors_go_in_and_out_without_a_copy(tpier):
+    tpier.put("x", MODEL)
+    assert tpier.get("x") == MODEL
+    assert tpier.json("stats")["copies"] == 0
+
+
+def test_a_gpu_needs_host_room_for_one_tensor_only(serve, gpu):
+    tpier = serve("--host-limit", "8M")
+    model = save({f"w{i}": np.full(5 << 20, i, "uint8") for i in range(3)})
+    tpier.put("model", model, "--device", gpu)
+    assert {tensor["device"] for tensor in tpier.json("show", "model")["tensors"]} == {gpu}
+    assert tpier.json("stats")["host_bytes_used"] == 0
+    assert tpier.get("model") == model
+
+
+def test_a_full_store_keeps_the_old_record(serve):
+    tpier = serve("--host-limit", "8M")
+    tpier.put("x", ARRAY)
+    model = save({"small": counting(3), "vast": np.zeros(9 << 20, "uint8")})
+    message = tpier.fails("put", "x", "-", pipe_in=model)
+    assert "tensor 'vast'" in message
+    assert "limit" in message
+    assert tpier.get("x") == ARRAY
+    assert tpier.json("stats")["blocks"] == 1
+
+
+def test_an_interrupted_put_publishes_nothing(tpier):
+    with tpier.start("put", "x", "-") as process:
+        process.stdin.write(raw_npy(npy_header(), b"half"))
+        process.stdin.flush()
+        wait_until(lambda: tpier.json("stats")["blocks"] == 1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == -signal.SIGINT
+    wait_until(lambda: tpier.json("stats")["blocks"] == 0)
+    assert tpier.listed() == []
+
+
+def test_errors_name_their_cause(tpier, tmp_path):
+    assert "'absent': cannot open it: No such file" in tpier.fails("put", "x", "absent")
+    assert "Is a directory" in tpier.fails("put", "x", tmp_path)
+    assert "1024" in tpier.fails("put", "k" * 1025, "-", pipe_in=ARRAY)
+    assert "UTF-8" in tpier.fails("put", b"\xff", "-", pipe_in=ARRAY)
+    assert "GPU" in tpier.fails("put", "x", "-", "--device", "cuda:63", pipe_in=ARRAY)
+    assert "'tpu'" in tpier.misused("put", "x", "-", "--device", "tpu")
+    assert tpier.listed() == []
+
+
+def test_a_terminal_is_neither_read_nor_sent_a_file(offline):
+    controller, terminal = pty.openpty()
+    try:
+        assert "terminal" in offline.misused("put", "x", "-", "--socket", "nobody", stdin=terminal)
+        assert "terminal" in offline.misused("get", "x", "-o", "-", stdout=terminal)
+    finally:
+        os.close(controller)
+        os.close(terminal)
