@@ -2,6 +2,4 @@ public_include = [include_directories('include'), status_include]
 install_headers('include/tpier.h', 'include/tpier_versioned.h')
 
 subdir('lib')
-if import('fs').exists('cli/meson.build')
-  subdir('cli')
-endif
+subdir('cli')

@@ -6,6 +6,7 @@
  */
 #include "daemon/handlers.h"
 #include "daemon/log.h"
+#include "proto/endpoint.h"
 
 #include <inttypes.h>
 
@@ -49,8 +50,12 @@ static tpier_status handle_release(struct peer *peer, struct span holds)
 /* Takes `socket`. It is -1 if the daemon had no descriptor to receive it into. */
 static tpier_status handle_fork(struct core *core, struct peer *parent, int socket)
 {
-    struct peer *child = peer_new(&core->peers, 0);
+    if (socket >= 0 && !socket_is_unix_stream(socket)) {
+        fd_close(&socket);
+        return error_set(TPIER_ERR_PROTOCOL, "FORK's descriptor is not a Unix stream socket");
+    }
 
+    struct peer *child = peer_new(&core->peers, 0);
     if (!child) {
         fd_close(&socket);
         return error_no_memory();

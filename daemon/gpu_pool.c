@@ -15,8 +15,8 @@ static tpier_status check_alive(const struct gpu_pool *pool)
 {
     if (!pool->lost)
         return TPIER_OK;
-    return error_prefix(error_restore(&pool->cause), "%s is unusable until the daemon restarts",
-                        pool->pool.name);
+    return error_set(TPIER_ERR_DEVICE, "%s is unusable until the daemon restarts: %s",
+                     pool->pool.name, pool->cause.message);
 }
 
 /* On the lane, before any use of the GPU. */

@@ -272,8 +272,9 @@ void keys_expire(struct keys *keys, int64_t now)
     RB_FOREACH_SAFE(waiter, deadline_tree, &keys->by_deadline, next) {
         if (waiter->deadline > now)
             break;
+        tpier_status status = not_found(waiter->key->name, waiter->key, waiter->newer_than);
         peer_send_status(waiter->pending.peer, waiter->pending.id,
-                         not_found(waiter->key->name, waiter->key, waiter->newer_than));
+                         error_prefix(status, "the wait timed out"));
         waiter_free(&waiter->pending);
     }
 }

@@ -75,3 +75,16 @@ tpier_status socket_peer(int socket, struct ucred *credentials)
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot identify the socket's other end");
     return TPIER_OK;
 }
+
+static int socket_option(int fd, int name)
+{
+    int value = -1;
+
+    getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof value });
+    return value;
+}
+
+bool socket_is_unix_stream(int fd)
+{
+    return socket_option(fd, SO_DOMAIN) == AF_UNIX && socket_option(fd, SO_TYPE) == SOCK_STREAM;
+}

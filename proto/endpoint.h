@@ -20,3 +20,5 @@ MUST_USE tpier_status endpoint_make_directory(const struct endpoint *endpoint);
 
 /* Who is at the other end of a connected socket. */
 MUST_USE tpier_status socket_peer(int socket, struct ucred *credentials);
+
+bool socket_is_unix_stream(int fd);

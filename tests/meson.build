@@ -6,6 +6,48 @@ runner = declare_dependency(
   dependencies: check,
 )
 
+simulator = []
+test_needs = [tpierd]
 if have_cuda
   subdir('sim')
+  simulator = sim_framework
+  test_needs += cuda_sim
 endif
+
+pairs = static_library('pairs', 'support/pairs.c', dependencies: [runner, proto])
+tap = {'protocol': 'tap', 'timeout': 1800}
+
+foreach name : ['core', 'engine', 'geometry', 'heap', 'machine', 'text', 'wire']
+  test(
+    name,
+    executable('test_' + name, 'unit/test_@0@.c'.format(name), link_with: pairs,
+               c_args: '-DGOLDEN_FILE="@0@/unit/wire-v1.golden"'.format(meson.current_source_dir()),
+               dependencies: [runner, daemon_core]),
+    suite: 'unit',
+    kwargs: tap,
+  )
+endforeach
+
+# These link the library before it is sealed, so that a test's own frames share its error message.
+system_support = declare_dependency(
+  link_with: [tpier_whole, pairs],
+  compile_args: '-DTPIERD="@0@"'.format(tpierd.full_path()),
+  include_directories: public_include,
+  dependencies: [runner, simulator, copy],
+)
+support = static_library(
+  'support', 'support/daemon.c', 'support/places.c', 'support/raw.c', dependencies: system_support,
+)
+foreach name : [
+  'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
+  'memory', 'views',
+]
+  test(
+    name,
+    executable('test_' + name, 'system/test_@0@.c'.format(name), link_with: support,
+               dependencies: system_support),
+    depends: test_needs,
+    suite: 'system',
+    kwargs: tap,
+  )
+endforeach

@@ -87,10 +87,14 @@ static tpier_status await_launcher(pid_t child, int log)
 tpier_status autostart(const struct endpoint *endpoint, const char *program)
 {
     char scratch[PATH_MAX];
-    int log = memfd_create("tpierd-errors", MFD_CLOEXEC);
     pid_t child;
-    tpier_status status;
 
+    /* The daemon is given the path by name, so it would not insist on a private directory. */
+    tpier_status status = endpoint_make_directory(endpoint);
+    if (status)
+        return status;
+
+    int log = memfd_create("tpierd-errors", MFD_CLOEXEC);
     if (log < 0)
         return error_set_errno(TPIER_ERR_CONNECTION, "cannot start a daemon");
     if (!program)

@@ -32,7 +32,7 @@ static tpier_status check_addressable(DLDataType dtype)
 {
     if (dtype_is_packed(dtype))
         return error_set(TPIER_ERR_UNSUPPORTED,
-                         "%s elements share bytes and cannot be indexed; reinterpret them first",
+                         "%s elements share bytes, so they cannot be indexed",
                          dtype_name(dtype).text);
     return TPIER_OK;
 }

@@ -37,7 +37,8 @@ static void set_timer(struct server *server)
     if (at >= server->timer_at)
         return;
 
-    int64_t wait = MAX(at - server->core.memory.now, 0);
+    /* Never 0: libuv would run a timer that its own callback restarts without ever polling. */
+    int64_t wait = MAX(at - server->core.memory.now, 1);
     server->timer_at = at;
     uv_update_time(&server->loop);
     uv_timer_start(&server->timer, on_timer, (uint64_t)DIV_ROUND_UP(wait, MILLISECOND), 0);

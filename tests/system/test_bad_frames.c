@@ -1,0 +1,366 @@
+/* What the library would never send. The daemon must name the fault, change nothing and serve on.
+ */
+#include "tests/support/raw.h"
+#include "util/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static tpier_connection *bystander;
+
+static void store_something(void)
+{
+    bystander = connect_to_daemon();
+
+    tpier_tensor *tensor = filled(bystander, 1000, 42);
+    put(bystander, "key", tensor);
+    tpier_tensor_release(tensor);
+}
+
+static void find_it_unharmed(void)
+{
+    eventually(stats_of(bystander).blocks == 1 && stats_of(bystander).clients == 1);
+
+    tpier_tensor *tensor = get(bystander, "key");
+    ck_assert(is_filled(bystander, tensor, 42));
+    ck_assert_uint_eq(stats_of(bystander).keys, 1);
+    tpier_tensor_release(tensor);
+    tpier_connection_release(bystander);
+}
+
+static void assert_alive(struct raw *raw)
+{
+    ck_assert_int_eq(raw_call(raw, (struct message){ .type = MSG_PING }).type, MSG_DONE);
+}
+
+START_TEST(strangers_are_turned_away)
+{
+    static const char http[] = "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
+    struct raw raw = raw_connect();
+
+    raw_write(&raw, http, strlen(http));
+    assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "must be HELLO");
+    raw_close(&raw);
+
+    raw = raw_connect();
+    raw_send(&raw, (struct message){ .type = MSG_HELLO, .hello = { .magic = 1, .version = 1 } },
+             -1);
+    assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "magic");
+    raw_close(&raw);
+
+    raw = raw_connect();
+    raw_send(&raw, (struct message){ .type = MSG_HELLO, .hello = { .magic = PROTO_MAGIC } }, -1);
+    assert_cut_off(&raw, TPIER_ERR_UNSUPPORTED, "protocol version 0");
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(a_newer_client_is_offered_this_version)
+{
+    struct raw raw = raw_connect();
+    struct message hello = { .type = MSG_HELLO,
+                             .hello = { PROTO_MAGIC, 9, .features = UINT64_MAX } };
+    struct message reply = raw_call(&raw, hello);
+
+    ck_assert(reply.type == MSG_WELCOME && reply.welcome.version == 1 && !reply.welcome.features);
+    assert_refusal(raw_call(&raw, hello), MSG_FAILED, TPIER_ERR_PROTOCOL, "first message");
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(a_malformed_request_fails_alone)
+{
+    struct raw raw = raw_greeted();
+
+    raw_write_header(&raw, (struct frame_header){ 0, 0x7777, 0, 9 });
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_UNSUPPORTED, "type 0x7777");
+    raw_write_header(&raw, (struct frame_header){ 4, MSG_GET, 0, 9 });
+    raw_write(&raw, "\xff\xff\xff\xff", 4);
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_PROTOCOL,
+                   "GET frame: 4 bytes are too few");
+    raw_write_header(&raw, (struct frame_header){ 1, MSG_PING, 0, 9 });
+    raw_write(&raw, "", 1);
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_PROTOCOL, "too many");
+    raw_write_header(&raw, (struct frame_header){ 0, MSG_DONE, 0, 9 });
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_PROTOCOL, "only the daemon");
+    assert_refusal(
+        raw_call(&raw, (struct message){ .type = MSG_DELETE,
+                                         .delete = { { (const uint8_t *)"key\0", 4 } } }),
+        MSG_FAILED, TPIER_ERR_INVALID, "without NUL");
+    assert_refusal(raw_call(&raw, (struct message){ .type = MSG_ALLOC, .alloc.flags = 2 }),
+                   MSG_FAILED, TPIER_ERR_UNSUPPORTED, "flags");
+    assert_refusal(raw_call(&raw, (struct message){ .type = MSG_ALLOC }), MSG_FAILED,
+                   TPIER_ERR_UNSUPPORTED, "unknown dtype");
+    assert_alive(&raw);
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(a_broken_client_keeps_its_blocks_until_it_closes)
+{
+    struct raw raw = raw_greeted();
+    const uint64_t too_often[] = { raw_alloc(&raw, 100).block.id, 2 };
+
+    switch (_i) {
+    case 0:
+        raw_write_header(&raw, (struct frame_header){ LIMIT_FRAME_BYTES + 1, MSG_PUT, 0, 9 });
+        assert_cut_off(&raw, TPIER_ERR_LIMIT, "64 MiB in a frame");
+        break;
+    case 1:
+        raw_send(&raw,
+                 (struct message){ .type = MSG_RELEASE,
+                                   .release = { { (const uint8_t *)too_often, 16 } } },
+                 -1);
+        assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "more often than it is held");
+        break;
+    case 2:
+        raw_send(&raw, (struct message){ .type = MSG_FORK }, -1);
+        assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "no descriptor came");
+        break;
+    case 3:
+        raw_send(&raw, (struct message){ .type = MSG_UNMAPPED }, open("/dev/null", O_RDONLY));
+        assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "descriptors that no frame declares");
+        break;
+    case 4:
+        raw_send(&raw, (struct message){ .type = MSG_FORK }, open("/dev/null", O_RDONLY));
+        assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "not a Unix stream socket");
+        break;
+    default:
+        raw_write_header(&raw, (struct frame_header){ 0, MSG_PING, 0, 0 });
+        assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "id must not be 0");
+    }
+    raw_write(&raw, "ignored", 7);
+    ck_assert_uint_eq(stats_of(bystander).blocks, 2);
+    raw_close(&raw);
+}
+END_TEST
+
+static struct message put_descriptor(struct raw *raw, const struct descriptor *tensor,
+                                     uint32_t flags)
+{
+    struct buffer record = { 0 };
+
+    record_put_begin(&record, 1, 0);
+    record_put_tensor(&record, span_of_string("t"), &tensor->block, &tensor->view);
+
+    struct message reply = raw_call(
+        raw, (struct message){ .type = MSG_PUT,
+                               .put = { span_of_string("key"), flags, 0, buffer_span(&record) } });
+    buffer_deinit(&record);
+    return reply;
+}
+
+static void send_copy(struct raw *raw, const struct descriptor *dst, const struct descriptor *src)
+{
+    struct buffer to = { 0 };
+    struct buffer from = { 0 };
+
+    descriptor_put(&to, &dst->block, &dst->view);
+    descriptor_put(&from, &src->block, &src->view);
+    raw_send(raw,
+             (struct message){ .type = MSG_COPY, .copy = { buffer_span(&to), buffer_span(&from) } },
+             -1);
+    buffer_deinit(&from);
+    buffer_deinit(&to);
+}
+
+static void assert_refused_everywhere(struct raw *raw, const struct descriptor *bad,
+                                      const struct descriptor *good, tpier_status status,
+                                      const char *text)
+{
+    assert_refusal(put_descriptor(raw, bad, 0), MSG_FAILED, status, text);
+    send_copy(raw, bad, good);
+    assert_refusal(raw_receive(raw), MSG_FAILED, status, text);
+    send_copy(raw, good, bad);
+    assert_refusal(raw_receive(raw), MSG_FAILED, status, text);
+}
+
+START_TEST(descriptors_are_proved_before_use)
+{
+    struct raw raw = raw_greeted();
+    const struct descriptor good = raw_alloc(&raw, 1000);
+    struct descriptor bad;
+
+    bad = good, bad.view.byte_offset = 1;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_RANGE, "outside its block");
+    bad = good, bad.view.strides[0] = -1;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_RANGE, "outside its block");
+    bad = good, bad.view.strides[0] = INT64_MAX;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_RANGE, "overflow");
+    bad = good, bad.view.shape[0] = INT64_MAX, bad.view.strides[0] = 0;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_INVALID, "overflows");
+    bad = good, bad.view.dtype.bits = 9;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_UNSUPPORTED, "unknown dtype");
+    bad = good, bad.view.byte_offset = 1, bad.block.size++;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_RANGE, "misstates");
+    bad = good, bad.block.base = 0;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_RANGE, "misstates");
+    bad = good, bad.block.id--;
+    assert_refused_everywhere(&raw, &bad, &good, TPIER_ERR_INVALID, "does not hold");
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(the_daemon_checks_copies_itself)
+{
+    struct raw raw = raw_greeted();
+    const struct descriptor mine = raw_alloc(&raw, 1000);
+    struct message reply =
+        raw_call(&raw, (struct message){ .type = MSG_GET, .get.key = span_of_string("key") });
+    struct record_reader reader;
+    struct descriptor other;
+    struct span name;
+
+    assert_ok(record_read_begin(&reader, reply.record.record));
+    assert_ok(record_read_tensor(&reader, &name, &other));
+    send_copy(&raw, &other, &mine);
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_READ_ONLY,
+                   "destination: it is read-only");
+    assert_refusal(put_descriptor(&raw, &other, PUT_WRITABLE), MSG_FAILED, TPIER_ERR_READ_ONLY,
+                   "tensor 't'");
+
+    other.view.shape[0] = 999;
+    send_copy(&raw, &mine, &other);
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_INVALID, "shape mismatch");
+    other = mine, other.view.strides[0] = 0;
+    send_copy(&raw, &other, &mine);
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_INVALID, "overlaps itself");
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(a_record_cut_short_anywhere_is_refused)
+{
+    struct raw raw = raw_greeted();
+    const struct descriptor tensor = raw_alloc(&raw, 10);
+    struct buffer record = { 0 };
+
+    record_put_begin(&record, 2, 1);
+    record_put_tensor(&record, span_of_string("a"), &tensor.block, &tensor.view);
+    record_put_tensor(&record, span_of_string("a"), &tensor.block, &tensor.view);
+    record_put_meta(&record, span_of_string("k"), span_of_string("v"));
+
+    struct message put = { .type = MSG_PUT,
+                           .put = { span_of_string("key"), 0, 0, buffer_span(&record) } };
+    assert_refusal(raw_call(&raw, put), MSG_FAILED, TPIER_ERR_INVALID, "'a' appears twice");
+    record.data[12] = 'b';
+    while (put.put.record.size--)
+        assert_refusal(raw_call(&raw, put), MSG_FAILED, TPIER_ERR_PROTOCOL, "malformed");
+    buffer_deinit(&record);
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(segments_are_sealed_and_private)
+{
+    struct raw raw = raw_greeted();
+    struct stat about;
+
+    raw_alloc(&raw, 10);
+    ck_assert(ftruncate(raw.segment_fd, 0) < 0 && errno == EPERM);
+    ck_assert(fcntl(raw.segment_fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE) < 0 && errno == EPERM);
+    ck_assert(fstat(raw.segment_fd, &about) == 0 && (about.st_mode & 0777) == 0600);
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(a_client_that_never_reads_is_only_held_back)
+{
+    static const uint8_t ping[PROTO_HEADER_SIZE] = { [4] = MSG_PING, [8] = 1 };
+    struct raw half = raw_greeted();
+    struct raw deaf = raw_greeted();
+    struct timeval patience = { .tv_usec = 300000 };
+    uint8_t burst[64][sizeof ping];
+    size_t sent = 0;
+
+    raw_write_header(&half, (struct frame_header){ 1000, MSG_PUT, 0, 1 });
+    for (size_t i = 0; i < ARRAY_SIZE(burst); i++)
+        memcpy(burst[i], ping, sizeof ping);
+    setsockopt(deaf.socket, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    while (send(deaf.socket, burst, sizeof burst, 0) > 0) {
+        sent += ARRAY_SIZE(burst);
+        ck_assert_uint_lt(sent * sizeof ping, 32 * MIB);
+    }
+    assert_ok(tpier_connection_flush(bystander));
+    while (sent--)
+        if (raw_receive(&deaf).type != MSG_DONE)
+            ck_abort_msg("a reply is wrong");
+    raw_close(&deaf);
+    raw_close(&half);
+}
+END_TEST
+
+START_TEST(waits_pipeline_up_to_their_limit)
+{
+    struct message get = { .type = MSG_GET, .get = { span_of_string("never"), 0, -1 } };
+    struct raw raw = raw_greeted();
+
+    for (int i = 0; i < LIMIT_PENDING_REQUESTS; i++)
+        raw_send(&raw, get, -1);
+    assert_alive(&raw);
+    assert_refusal(raw_call(&raw, get), MSG_FAILED, TPIER_ERR_LIMIT, "1024 unanswered");
+    raw_close(&raw);
+}
+END_TEST
+
+START_TEST(a_copy_outlives_its_client)
+{
+    struct raw raw = raw_greeted();
+    const struct descriptor dst = raw_alloc(&raw, 64 * MIB);
+    const struct descriptor src = raw_alloc(&raw, 64 * MIB);
+
+    for (int i = 0; i < 4; i++)
+        send_copy(&raw, &dst, &src);
+    raw_close(&raw);
+    eventually(stats_of(bystander).copies == 4);
+}
+END_TEST
+
+START_TEST(random_frames_harm_nobody)
+{
+    struct random random = random_seeded(1);
+
+    for (int i = 0; i < 300; i++) {
+        static const uint16_t types[] = { MSG_ALLOC, MSG_PUT,      MSG_GET,    MSG_LIST,
+                                          MSG_COPY,  MSG_UNMAPPED, MSG_RESUME, MSG_RELEASE };
+        struct raw raw = raw_greeted();
+
+        raw_alloc(&raw, 100);
+        for (int j = 0; j < 10; j++) {
+            uint32_t words[24];
+            uint32_t size = (uint32_t)random_between(&random, 0, ARRAY_SIZE(words)) * sizeof *words;
+            uint16_t type = types[random_between(&random, 0, ARRAY_SIZE(types) - 1)];
+
+            /* Small words make plausible lengths, so that decoding gets somewhere. */
+            for (size_t k = 0; k < ARRAY_SIZE(words); k++)
+                words[k] = (uint32_t)random_between(&random, 0, 4) *
+                           (uint32_t)random_between(&random, 0, 4);
+            raw_write_header(&raw, (struct frame_header){ size, type, 0, type < MSG_RELEASE });
+            raw_write(&raw, words, size);
+        }
+        raw_close(&raw);
+    }
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    use_daemons(tests);
+    tcase_add_checked_fixture(tests, store_something, find_it_unharmed);
+    tcase_add_test(tests, strangers_are_turned_away);
+    tcase_add_test(tests, a_newer_client_is_offered_this_version);
+    tcase_add_test(tests, a_malformed_request_fails_alone);
+    tcase_add_loop_test(tests, a_broken_client_keeps_its_blocks_until_it_closes, 0, 6);
+    tcase_add_test(tests, descriptors_are_proved_before_use);
+    tcase_add_test(tests, the_daemon_checks_copies_itself);
+    tcase_add_test(tests, a_record_cut_short_anywhere_is_refused);
+    tcase_add_test(tests, segments_are_sealed_and_private);
+    tcase_add_test(tests, a_client_that_never_reads_is_only_held_back);
+    tcase_add_test(tests, waits_pipeline_up_to_their_limit);
+    tcase_add_test(tests, a_copy_outlives_its_client);
+    tcase_add_test(tests, random_frames_harm_nobody);
+}

@@ -1,0 +1,254 @@
+/* The core without sockets, on a clock that the test turns. */
+#include "daemon/core.h"
+#include "tests/support/runner.h"
+
+#include <semaphore.h>
+
+static struct core core;
+static sem_t jobs_ended;
+static struct buffer heard; /* the frame that last_message() gave last */
+
+static void wake(void *unused)
+{
+    (void)unused;
+    sem_post(&jobs_ended);
+}
+
+static void start_core(void)
+{
+    struct core_config config = { .host_limit = 64 * MIB, .copy_threads = 2, .wake = wake };
+
+    sem_init(&jobs_ended, 0, 0);
+    ck_assert(!core_init(&core, &config, 0));
+}
+
+static void stop_core(void)
+{
+    core_deinit(&core);
+    buffer_deinit(&heard);
+    ck_assert(core.host.pool.used == 0 && core.host.occupied == 0 && core.peers.buffered == 0);
+}
+
+static void finish_jobs(void)
+{
+    while (core.memory.workers.unfinished) {
+        sem_wait(&jobs_ended);
+        core_collect_jobs(&core);
+    }
+}
+
+static void pass(int64_t time)
+{
+    const int64_t until = core.memory.now + time;
+
+    while (core_next_deadline(&core) <= until)
+        core_advance(&core, core_next_deadline(&core));
+    core_advance(&core, until);
+    finish_jobs();
+}
+
+static void say(struct peer *peer, struct message message)
+{
+    message.id = message_kind(message.type)->role == ROLE_REQUEST;
+    ck_assert(!message_encode(&peer->inbox.bytes, &message));
+    peer->last_moved = core.memory.now;
+    core_receive(&core, peer);
+}
+
+/* Takes everything that the peer has been sent, and gives the last message. */
+static struct message last_message(struct peer *peer)
+{
+    struct message message = { 0 };
+
+    finish_jobs();
+    heard.size = 0;
+    buffer_put(&heard, peer->outbox.bytes.data, peer->outbox.bytes.size);
+    outbox_deinit(&peer->outbox);
+    peer_recharge(peer);
+    for (struct reader in = { .rest = buffer_span(&heard) }; in.rest.size;) {
+        struct frame_header header = frame_header_read(&in);
+
+        ck_assert(!message_decode(&header, reader_take(&in, header.size), &message));
+    }
+    return message;
+}
+
+static struct peer *greeted_peer(void)
+{
+    struct peer *peer = peer_new(&core.peers, 1);
+
+    say(peer,
+        (struct message){ .type = MSG_HELLO, .hello = { .magic = PROTO_MAGIC, .version = 1 } });
+    ck_assert_int_eq(last_message(peer).type, MSG_WELCOME);
+    return peer;
+}
+
+static void ask_for(struct peer *peer, uint64_t size)
+{
+    const DLDataType byte = { DTYPE_UINT, 8, 1 };
+
+    say(peer, (struct message){ .type = MSG_ALLOC,
+                                .alloc = { .dtype = dtype_word(byte),
+                                           .shape = { (uint8_t *)&size, sizeof size } } });
+}
+
+/* Returns the block's id, or 0 if the store is full. */
+static uint64_t allocate(struct peer *peer, uint64_t size)
+{
+    struct descriptor descriptor;
+
+    ask_for(peer, size);
+
+    struct message reply = last_message(peer);
+    if (reply.type == MSG_FAILED && reply.failed.status == TPIER_ERR_FULL)
+        return 0;
+    ck_assert(reply.type == MSG_TENSOR && !descriptor_decode(reply.tensor.descriptor, &descriptor));
+    return descriptor.block.id;
+}
+
+static void release(struct peer *peer, uint64_t block)
+{
+    const uint64_t hold[] = { block, 1 };
+
+    say(peer, (struct message){ .type = MSG_RELEASE,
+                                .release = { { (const uint8_t *)hold, sizeof hold } } });
+}
+
+START_TEST(idle_pages_stay_warm_for_a_while_and_then_the_core_sleeps)
+{
+    struct peer *peer = greeted_peer();
+    uint64_t small = allocate(peer, 1);
+
+    release(peer, allocate(peer, 9 * MIB));
+    pass(KEEP_WARM - SECOND);
+    ck_assert_uint_eq(core.host.resident, 10 * MIB);
+    pass(2 * SECOND);
+    ck_assert_uint_eq(core.host.resident, 2 * MIB);
+    ck_assert(core_next_deadline(&core) == NEVER);
+
+    release(peer, small);
+    pass(KEEP_WARM + SECOND);
+    ck_assert(core.host.resident == 0 && LIST_EMPTY(&core.host.pool.segments));
+    ck_assert_int_eq(last_message(peer).type, MSG_SEGMENT_GONE);
+    ck_assert(core_next_deadline(&core) == NEVER);
+}
+END_TEST
+
+START_TEST(a_block_allocated_during_a_trim_is_backed_again)
+{
+    struct peer *peer = greeted_peer();
+
+    allocate(peer, 1);
+    for (int i = 0; i < 20; i++) {
+        release(peer, allocate(peer, 30 * MIB));
+        core_advance(&core, core.memory.now + 2 * KEEP_WARM);
+
+        uint64_t block = allocate(peer, 30 * MIB);
+        ck_assert_uint_eq(core.host.resident, 32 * MIB);
+        release(peer, block);
+    }
+}
+END_TEST
+
+START_TEST(fragments_cannot_carry_the_store_far_past_its_limit)
+{
+    struct peer *peer = greeted_peer();
+    uint64_t fillers[31];
+
+    for (size_t i = 0; i < ARRAY_SIZE(fillers); i++) {
+        allocate(peer, BLOCK_ALIGNMENT);
+        fillers[i] = allocate(peer, 2 * MIB - BLOCK_ALIGNMENT);
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(fillers); i++)
+        release(peer, fillers[i]);
+    ck_assert_uint_eq(allocate(peer, 60 * MIB), 0);
+    ck_assert_uint_ne(allocate(peer, 20 * MIB), 0);
+    ck_assert_uint_le(core.host.resident, 88 * MIB);
+}
+END_TEST
+
+START_TEST(warm_pages_give_way_to_the_limit)
+{
+    struct peer *peer = greeted_peer();
+    uint64_t first = allocate(peer, 30 * MIB);
+
+    allocate(peer, 2 * MIB);
+    release(peer, first);
+    ck_assert_uint_ne(allocate(peer, 60 * MIB), 0);
+    ck_assert_uint_eq(core.host.resident, 62 * MIB);
+}
+END_TEST
+
+START_TEST(a_peer_may_go_while_its_block_is_being_backed)
+{
+    struct peer *peer = greeted_peer();
+
+    ask_for(peer, 40 * MIB);
+    peer_free(peer);
+    ck_assert_uint_eq(core.memory.n_blocks, 1);
+    finish_jobs();
+    ck_assert_uint_eq(core.memory.n_blocks, 0);
+}
+END_TEST
+
+START_TEST(waits_end_on_time_and_leave_no_key)
+{
+    struct peer *patient = greeted_peer();
+    struct peer *hasty = greeted_peer();
+
+    say(patient, (struct message){ .type = MSG_GET, .get = { span_of_string("k"), 0, INT64_MAX } });
+    say(hasty, (struct message){ .type = MSG_GET, .get = { span_of_string("k"), 0, SECOND } });
+    pass(SECOND - 1);
+    ck_assert_int_eq(last_message(hasty).type, 0);
+    pass(1);
+    ck_assert_int_eq(last_message(hasty).failed.status, TPIER_ERR_NOT_FOUND);
+    ck_assert_int_eq(last_message(patient).type, 0);
+    peer_free(patient);
+    ck_assert(RB_EMPTY(&core.keys.by_name));
+}
+END_TEST
+
+static void begin_largest_frame(struct peer *peer)
+{
+    buffer_put_u32(&peer->inbox.bytes, LIMIT_FRAME_BYTES);
+    buffer_put_u32(&peer->inbox.bytes, MSG_PUT);
+    buffer_put_u64(&peer->inbox.bytes, 1);
+    peer->last_moved = core.memory.now;
+    core_receive(&core, peer);
+}
+
+START_TEST(large_frames_share_a_budget_that_stalled_peers_lose)
+{
+    struct peer *hogs[8];
+    struct peer *refused = greeted_peer();
+    struct peer *late = greeted_peer();
+
+    for (size_t i = 0; i < ARRAY_SIZE(hogs); i++)
+        begin_largest_frame(hogs[i] = greeted_peer());
+    begin_largest_frame(refused);
+    ck_assert_int_eq(last_message(refused).failed.status, TPIER_ERR_FULL);
+
+    /* The refused frame is skipped, and the connection goes on. */
+    ck_assert(buffer_reserve(&refused->inbox.bytes, LIMIT_FRAME_BYTES));
+    refused->inbox.bytes.size += LIMIT_FRAME_BYTES;
+    say(refused, (struct message){ .type = MSG_PING });
+    ck_assert_int_eq(last_message(refused).type, MSG_DONE);
+
+    pass(10 * SECOND);
+    begin_largest_frame(late);
+    ck_assert(last_message(late).type == 0 && late->admitted == LIMIT_FRAME_BYTES);
+    ck_assert_int_eq(hogs[0]->state, PEER_CUT_OFF);
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, start_core, stop_core);
+    tcase_add_test(tests, idle_pages_stay_warm_for_a_while_and_then_the_core_sleeps);
+    tcase_add_test(tests, a_block_allocated_during_a_trim_is_backed_again);
+    tcase_add_test(tests, fragments_cannot_carry_the_store_far_past_its_limit);
+    tcase_add_test(tests, warm_pages_give_way_to_the_limit);
+    tcase_add_test(tests, a_peer_may_go_while_its_block_is_being_backed);
+    tcase_add_test(tests, waits_end_on_time_and_leave_no_key);
+    tcase_add_test(tests, large_frames_share_a_budget_that_stalled_peers_lose);
+}

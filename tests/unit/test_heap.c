@@ -1,0 +1,68 @@
+#include "daemon/heap.h"
+#include "tests/support/runner.h"
+
+#include <string.h>
+
+enum {
+    ARENA_SIZE = 2000,
+    SLOTS = 40
+};
+
+/* The model is a byte for each address. It gives the best fit's offset, or -1. */
+static int64_t best_fit(const uint8_t *taken, int64_t size)
+{
+    int64_t best = -1;
+    int64_t best_size = INT64_MAX;
+
+    for (int64_t start = 0, end = 0; start < ARENA_SIZE; start = ++end) {
+        while (end < ARENA_SIZE && !taken[end])
+            end++;
+        if (end - start >= size && end - start < best_size) {
+            best = start;
+            best_size = end - start;
+        }
+    }
+    return best;
+}
+
+START_TEST(the_heap_agrees_with_a_model)
+{
+    struct random random = random_seeded(1);
+    struct extent *slots[SLOTS] = { NULL };
+    uint8_t taken[ARENA_SIZE] = { 0 };
+    struct heap heap = { 0 };
+    struct arena arena;
+    int refusals = 0;
+
+    ck_assert(!heap_add(&heap, &arena, 1, ARENA_SIZE));
+    for (int i = 0; i < 50000; i++) {
+        struct extent **slot = &slots[random_between(&random, 0, SLOTS - 1)];
+        int64_t size = random_between(&random, 1, 200);
+
+        if (*slot) {
+            memset(taken + (*slot)->offset, 0, (*slot)->size);
+            heap_give_back(&heap, *slot);
+            *slot = NULL;
+            continue;
+        }
+        if (heap_take(&heap, (uint64_t)size, slot) ||
+            (*slot ? (int64_t)(*slot)->offset : -1) != best_fit(taken, size))
+            ck_abort_msg("step %d differs from the model", i);
+        if (*slot)
+            memset(taken + (*slot)->offset, 1, (size_t)size);
+        refusals += !*slot;
+    }
+
+    ck_assert(refusals > 0 && !arena_is_empty(&arena));
+    for (int i = 0; i < SLOTS; i++)
+        if (slots[i])
+            heap_give_back(&heap, slots[i]);
+    ck_assert(arena_is_empty(&arena));
+    heap_remove(&heap, &arena);
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    tcase_add_test(tests, the_heap_agrees_with_a_model);
+}

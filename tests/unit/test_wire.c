@@ -1,0 +1,232 @@
+#include "proto/record.h"
+#include "proto/wire.h"
+#include "tests/support/runner.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define TEXT(literal)                                   \
+    {                                                   \
+        (const uint8_t *)(literal), sizeof(literal) - 1 \
+    }
+#define WORDS(...)                                                                              \
+    {                                                                                           \
+        (const uint8_t *)(const uint64_t[]){ __VA_ARGS__ }, sizeof((uint64_t[]){ __VA_ARGS__ }) \
+    }
+#define COUNT_ONE(...) +1
+
+static struct buffer golden_frame(const char *name)
+{
+    FILE *file = fopen(GOLDEN_FILE, "r");
+    struct buffer frame = { 0 };
+    char line[1024];
+
+    ck_assert(file);
+    while (fgets(line, sizeof line, file)) {
+        if (strncmp(line, name, strlen(name)) != 0 || line[strlen(name)] != ' ')
+            continue;
+        for (const char *hex = line + strlen(name) + 1; *hex != '\n'; hex += 2)
+            buffer_put(&frame,
+                       &(uint8_t){ (uint8_t)strtoul((char[]){ hex[0], hex[1], 0 }, NULL, 16) }, 1);
+    }
+    fclose(file);
+    ck_assert_msg(frame.size, "%s has no golden bytes", name);
+    return frame;
+}
+
+static void assert_encodes_to(const struct message *message, const struct buffer *golden)
+{
+    struct buffer encoded = { 0 };
+
+    ck_assert(!message_encode(&encoded, message));
+    ck_assert_msg(span_compare(buffer_span(&encoded), buffer_span(golden)) == 0, "%s has changed",
+                  message_kind(message->type)->name);
+    buffer_deinit(&encoded);
+}
+
+static void assert_golden(struct message message)
+{
+    const struct message_kind *kind = message_kind(message.type);
+    struct buffer golden = golden_frame(kind->name);
+    struct reader in = { .rest = buffer_span(&golden) };
+    struct frame_header header = frame_header_read(&in);
+    struct message decoded;
+
+    message.id = kind->role == ROLE_REQUEST || kind->role == ROLE_REPLY ? 5 : 0;
+    assert_encodes_to(&message, &golden);
+    ck_assert(!message_decode(&header, in.rest, &decoded));
+    assert_encodes_to(&decoded, &golden);
+    while (in.rest.size--)
+        ck_assert_int_eq(message_decode(&header, in.rest, &decoded), TPIER_ERR_PROTOCOL);
+    buffer_deinit(&golden);
+}
+
+START_TEST(every_message_has_its_golden_bytes)
+{
+    const struct uuid gpu = { { 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16 } };
+    const struct block_address block = { .id = 7, .segment = 2, .base = 256, .size = 48 };
+    const struct view view = { { DTYPE_FLOAT, 32, 1 }, 2, 8, { 2, 3 }, { 6, -1 } };
+    const uint8_t handle[64] = { [0 ... 63] = 0xab };
+    const struct span key = TEXT("key");
+    struct buffer parts[4] = { { 0 } };
+
+    descriptor_put(&parts[0], &block, &view);
+    record_put_begin(&parts[1], 1, 1);
+    record_put_tensor(&parts[1], span_of_string("w"), &block, &view);
+    record_put_meta(&parts[1], span_of_string("step"), span_of_string("7"));
+    key_entry_put(&parts[2], &(struct key_entry){ .key = key,
+                                                  .version = 9,
+                                                  .flags = RECORD_WRITABLE | RECORD_ON_HOST,
+                                                  .tensors = 1,
+                                                  .bytes = 24 });
+    gpu_entry_put(&parts[3], &(struct gpu_entry){ .gpu = gpu,
+                                                  .name = TEXT("H100"),
+                                                  .bytes_used = 1,
+                                                  .bytes_reserved = 2,
+                                                  .bytes_limit = 3 });
+
+    const struct span tensor = buffer_span(&parts[0]);
+    const struct span record = buffer_span(&parts[1]);
+    const struct message samples[] = {
+        { MSG_HELLO,
+          .hello = { .magic = PROTO_MAGIC, .version = PROTO_VERSION, .name = TEXT("me") } },
+        { MSG_ALLOC, .alloc = { .gpu = gpu,
+                                .flags = ALLOC_ZEROED,
+                                .dtype = dtype_word(view.dtype),
+                                .shape = WORDS(2, 3) } },
+        { MSG_PUT, .put = { .key = key,
+                            .flags = PUT_WRITABLE | PUT_IF_VERSION,
+                            .if_version = 8,
+                            .record = record } },
+        { MSG_GET, .get = { .key = key, .newer_than = 8, .timeout = -1 } },
+        { MSG_DELETE, .delete.key = key },
+        { MSG_LIST, .list = { .prefix = TEXT("k"), .after = key } },
+        { MSG_COPY, .copy = { .dst = tensor, .src = tensor } },
+        { .type = MSG_STATS },
+        { .type = MSG_GPUS },
+        { .type = MSG_PING },
+        { .type = MSG_STOP },
+        { MSG_RELEASE, .release.holds = WORDS(7, 2) },
+        { MSG_UNMAPPED, .unmapped.segment = 2 },
+        { .type = MSG_FORK },
+        { MSG_RESUME, .resume.blocks = WORDS(7) },
+        { .type = MSG_CLOSE },
+        { .type = MSG_DONE },
+        { MSG_FAILED, .failed = { .status = TPIER_ERR_NOT_FOUND, .text = TEXT("why") } },
+        { MSG_WELCOME, .welcome.version = PROTO_VERSION },
+        { MSG_TENSOR, .tensor.descriptor = tensor },
+        { MSG_STORED, .stored.version = 9 },
+        { MSG_RECORD,
+          .record = { .version = 9, .flags = RECORD_WRITABLE | RECORD_ON_GPU, .record = record } },
+        { MSG_KEY_PAGE, .key_page = { .more = 1, .entries = buffer_span(&parts[2]) } },
+        { MSG_COUNTERS, .counters = { .pid = 1,
+                                      .clients = 2,
+                                      .keys = 3,
+                                      .channels = 4,
+                                      .blocks = 5,
+                                      .host_bytes_used = 6,
+                                      .host_bytes_resident = 7,
+                                      .host_bytes_limit = 8,
+                                      .device_bytes_used = 9,
+                                      .device_bytes_reserved = 10,
+                                      .copies = 11,
+                                      .bytes_copied = 12 } },
+        { MSG_GPU_LIST, .gpu_list.entries = buffer_span(&parts[3]) },
+        { MSG_HOST_SEGMENT, .host_segment = { .segment = 2, .size = GIB } },
+        { MSG_CUDA_SEGMENT, .cuda_segment = { .segment = 2,
+                                              .size = 2 * MIB,
+                                              .gpu = gpu,
+                                              .handle = { handle, sizeof handle } } },
+        { MSG_SEGMENT_GONE, .segment_gone.segment = 2 },
+        { MSG_FATAL, .fatal = { .status = TPIER_ERR_PROTOCOL, .text = TEXT("why") } },
+    };
+    _Static_assert(ARRAY_SIZE(samples) == 0 MESSAGES(COUNT_ONE), "each message needs a sample");
+
+    for (size_t i = 0; i < ARRAY_SIZE(samples); i++)
+        assert_golden(samples[i]);
+    for (size_t i = 0; i < ARRAY_SIZE(parts); i++)
+        buffer_deinit(&parts[i]);
+}
+END_TEST
+
+START_TEST(replies_may_grow)
+{
+    const struct frame_header header = { 9, MSG_STORED, 0, 1 };
+    struct message message;
+
+    ck_assert(!message_decode(&header, (struct span)TEXT("\x07\0\0\0\0\0\0\0\xff"), &message));
+    ck_assert_uint_eq(message.stored.version, 7);
+}
+END_TEST
+
+/* Each descriptor is a pipe's end that holds the number of its frame. */
+static int numbered_fd(uint64_t number)
+{
+    int ends[2];
+
+    ck_assert(!pipe(ends) && write(ends[1], &number, sizeof number) == sizeof number);
+    close(ends[1]);
+    return ends[0];
+}
+
+static void check_arrival(struct inbox *inbox, const struct message *message, uint64_t number)
+{
+    uint64_t carried = 0;
+    int fd = -1;
+
+    if (message->type == MSG_FAILED) {
+        ck_assert_uint_eq(message->id, number);
+        return;
+    }
+    ck_assert(inbox_take_fd(inbox, &fd) && read(fd, &carried, sizeof carried) > 0);
+    ck_assert(carried == number && message->host_segment.segment == number);
+    close(fd);
+}
+
+START_TEST(descriptors_stay_with_their_frames_through_a_full_socket)
+{
+    enum {
+        FRAMES = 300
+    };
+    static const uint8_t padding[300000];
+    struct random random = random_seeded(1);
+    struct outbox outbox = { 0 };
+    struct inbox inbox = { 0 };
+    int pair[2];
+
+    ck_assert(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+    for (uint64_t sent = 0, received = 0; received < FRAMES;) {
+        struct frame_header header;
+        struct message message = { MSG_HOST_SEGMENT, .host_segment.segment = sent + 1 };
+        struct span body;
+
+        if (random_between(&random, 0, 1))
+            message = (struct message){
+                MSG_FAILED, sent + 1,
+                .failed.text = { padding, (size_t)random_between(&random, 0, sizeof padding) }
+            };
+        if (sent++ < FRAMES)
+            ck_assert(!outbox_push(&outbox, &message, message.id ? -1 : numbered_fd(sent)));
+        ck_assert(!outbox_send(&outbox, pair[0]) && !inbox_prepare(&inbox));
+        ck_assert_int_gt(inbox_receive(&inbox, pair[1], 0), 0);
+        while (inbox_peek(&inbox, &header) && inbox_take(&inbox, &header, &body)) {
+            ck_assert(!message_decode(&header, body, &message));
+            check_arrival(&inbox, &message, ++received);
+        }
+        inbox_trim(&inbox);
+    }
+    ck_assert(inbox.n_fds == 0 && outbox_pending(&outbox) == 0);
+    outbox_deinit(&outbox);
+    inbox_deinit(&inbox);
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    tcase_add_test(tests, every_message_has_its_golden_bytes);
+    tcase_add_test(tests, replies_may_grow);
+    tcase_add_test(tests, descriptors_stay_with_their_frames_through_a_full_socket);
+}
