@@ -46,6 +46,8 @@ subdir('client')
 check = dependency('check', required: get_option('tests'))
 if check.found()
   subdir('tests')
+  subdir('bench')
+  subdir('examples')
 endif
 
 summary({'CUDA': have_cuda}, bool_yn: true)

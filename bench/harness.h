@@ -1,0 +1,51 @@
+/* Every figure is a ratio to a baseline that is measured in turns with it, in the same run. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+#include <tpier.h>
+
+#define FLOAT32 ((DLDataType){ kDLFloat, 32, 1 })
+
+/* Ends the run if the call fails. */
+#define must(call) must_succeed(call, #call)
+void must_succeed(tpier_status status, const char *call);
+
+struct daemon {
+    pid_t pid;
+    char directory[32];
+    tpier_connection *connection;
+};
+
+/* Starts a private daemon, on the CPUs that this thread may use now. */
+struct daemon daemon_start(void);
+void daemon_stop(struct daemon *daemon);
+
+/* Confines a thread (0 for this one) to the `index`th of the CPUs that the run began with. */
+enum {
+    ALL_CPUS = -1
+};
+void run_on_cpu(pid_t thread, int index);
+
+struct contender {
+    void (*run)(void *context);
+    void *context;
+    double median; /* seconds */
+    double p99;
+};
+
+/* Runs the two in alternate bursts, timing each call. */
+void race(struct contender *a, struct contender *b, int bursts, int calls_per_burst);
+
+/* Ends a line of the table. `met` counts towards the exit status. */
+void verdict(bool met, const char *target);
+bool all_targets_met(void);
+
+void *data_of(const tpier_tensor *tensor);
+void put_tensor(tpier_connection *connection, const char *key, tpier_tensor *tensor);
+
+void bench_get(void);
+void bench_publish(void);
+void bench_host_copies(void);
+void bench_gpu_copies(void);
+void bench_idle(void);

@@ -1,0 +1,3 @@
+foreach name : ['demo', 'permute_weight']
+  executable(name, name + '.c', dependencies: tpier_static)
+endforeach
