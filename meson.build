@@ -46,6 +46,8 @@ subdir('client')
 check = dependency('check', required: get_option('tests'))
 if check.found()
   subdir('tests')
+endif
+if not get_option('tests').disabled()
   subdir('bench')
   subdir('examples')
 endif

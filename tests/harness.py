@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from tensor_files import npy_bytes
 
-BUILD_DIR = Path(os.environ.get("TPIER_BUILD_DIR", Path(__file__).parents[2] / "build")).resolve()
+SOURCE_DIR = Path(__file__).parents[1]
+BUILD_DIR = Path(os.environ.get("TPIER_BUILD_DIR", SOURCE_DIR / "build")).resolve()
 TPIER = BUILD_DIR / "client/cli/tpier"
 TPIERD = BUILD_DIR / "daemon/tpierd"
 PATIENCE_S = 60

@@ -1,0 +1,31 @@
+"""docs/protocol.md must agree with the tables that the code is generated from."""
+
+import re
+
+from harness import SOURCE_DIR
+
+DOCUMENT = (SOURCE_DIR / "docs/protocol.md").read_text()
+TABLES = (SOURCE_DIR / "proto/message.h").read_text().replace("\\\n", "")
+
+
+def fields_of(name):
+    body = re.search(rf"#define (?:FIELDS_)?{name}\(F\)(.*F\(.*,.*|)$", TABLES, re.MULTILINE)[1]
+    return [f"{kind.lower()} {field}" for kind, field in re.findall(r"F\((\w+), (\w+)\)", body)]
+
+
+def test_every_message_is_documented_with_its_fields():
+    messages = re.findall(r"M\((0x\w+), (\w+),", TABLES)
+    rows = re.findall(r"^\| (0x\w+) \| (\w+) \|([^|]*)\|", DOCUMENT, re.MULTILINE)
+
+    assert len(messages) > 20
+    assert [(number, name, re.findall(r"`([^`]+)`", fields)) for number, name, fields in rows] == [
+        (number, name, fields_of(name)) for number, name in messages
+    ]
+
+
+def test_every_status_is_documented():
+    header = (SOURCE_DIR / "util/include/tpier_status.h").read_text()
+    statuses = re.findall(r"TPIER_ERR_(\w+) = (\d+)", header)
+
+    assert statuses
+    assert re.findall(r"^\| ([A-Z_]+) \| (\d+) \|", DOCUMENT, re.MULTILINE) == statuses
