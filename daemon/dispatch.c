@@ -28,7 +28,9 @@ static tpier_status handle_hello(struct peer *peer, const struct message *reques
     peer->name = label_quote(hello->name.data, hello->name.size);
     peer_set_state(peer, PEER_READY);
 
-    struct message reply = { .type = MSG_WELCOME, .id = request->id, .welcome = { PROTO_VERSION } };
+    struct message reply = { .type = MSG_WELCOME,
+                             .id = request->id,
+                             .welcome.version = PROTO_VERSION };
     peer_send(peer, &reply, -1);
     return TPIER_OK;
 }

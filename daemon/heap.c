@@ -24,7 +24,7 @@ tpier_status heap_add(struct heap *heap, struct arena *arena, uint64_t id, uint6
     arena->size = size;
     TAILQ_INIT(&arena->extents);
     TAILQ_INSERT_HEAD(&arena->extents, whole, neighbours);
-    RB_INSERT(free_tree, &heap->free, whole);
+    TREE_INSERT(free_tree, &heap->free, whole);
     return TPIER_OK;
 }
 
@@ -73,7 +73,7 @@ tpier_status heap_take(struct heap *heap, uint64_t size, struct extent **taken)
     fit->free = false;
     if (rest) {
         TAILQ_INSERT_AFTER(&fit->arena->extents, fit, rest, neighbours);
-        RB_INSERT(free_tree, &heap->free, rest);
+        TREE_INSERT(free_tree, &heap->free, rest);
     }
     return TPIER_OK;
 }
@@ -93,5 +93,5 @@ void heap_give_back(struct heap *heap, struct extent *extent)
         discard(heap, after);
     }
     extent->free = true;
-    RB_INSERT(free_tree, &heap->free, extent);
+    TREE_INSERT(free_tree, &heap->free, extent);
 }

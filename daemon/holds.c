@@ -35,7 +35,7 @@ static struct import *import_new(struct holds *holds, struct segment *segment)
 
     if (import) {
         *import = (struct import){ .id = segment->arena.id, .segment = segment };
-        RB_INSERT(import_tree, &holds->segments, import);
+        TREE_INSERT(import_tree, &holds->segments, import);
         segment->importers++;
     }
     return import;
@@ -55,7 +55,7 @@ static struct hold *hold_new(struct holds *holds, struct import *import, struct 
     if (hold) {
         *hold =
             (struct hold){ .id = block->address.id, .block = block_ref(block), .import = import };
-        RB_INSERT(hold_tree, &holds->blocks, hold);
+        TREE_INSERT(hold_tree, &holds->blocks, hold);
         import->n_holds++;
     }
     return hold;

@@ -46,7 +46,7 @@ static struct key *key_new(struct keys *keys, struct span name)
     if (key) {
         *key = (struct key){ .name = { memcpy(key + 1, name.data, name.size), name.size } };
         TAILQ_INIT(&key->waiters);
-        RB_INSERT(key_tree, &keys->by_name, key);
+        TREE_INSERT(key_tree, &keys->by_name, key);
     }
     return key;
 }
@@ -196,7 +196,7 @@ tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message
     waiter->newer_than = get->newer_than;
     waiter->deadline = clock_deadline(now, get->timeout);
     TAILQ_INSERT_TAIL(&key->waiters, waiter, on_key);
-    RB_INSERT(deadline_tree, &keys->by_deadline, waiter);
+    TREE_INSERT(deadline_tree, &keys->by_deadline, waiter);
     return TPIER_OK;
 }
 

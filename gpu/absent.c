@@ -2,6 +2,7 @@
 #include "gpu/gpu.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+/* NOLINTBEGIN(misc-unused-parameters) */
 
 static tpier_status absent(void)
 {
@@ -119,3 +120,4 @@ tpier_status gpu_stream_wait(struct gpu_stream *stream)
 {
     return absent();
 }
+/* NOLINTEND(misc-unused-parameters) */

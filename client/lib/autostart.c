@@ -87,7 +87,7 @@ static tpier_status await_launcher(pid_t child, int log)
 tpier_status autostart(const struct endpoint *endpoint, const char *program)
 {
     char scratch[PATH_MAX];
-    pid_t child;
+    pid_t child = 0;
 
     /* The daemon is given the path by name, so it would not insist on a private directory. */
     tpier_status status = endpoint_make_directory(endpoint);

@@ -88,7 +88,7 @@ static tpier_status add_segment(struct ledger *ledger, uint64_t id, uint64_t siz
     segment->id = id;
     segment->size = size;
     segment->fd = fd;
-    RB_INSERT(segment_tree, &ledger->segments, segment);
+    TREE_INSERT(segment_tree, &ledger->segments, segment);
     ledger->may_offer = true;
     *added = segment;
     return TPIER_OK;
@@ -185,7 +185,7 @@ static tpier_status find_or_add_block(tpier_connection *connection,
         .connection = connection,
         .segment = segment,
     };
-    RB_INSERT(block_tree, &segment->blocks, block);
+    TREE_INSERT(block_tree, &segment->blocks, block);
     segment->n_blocks++;
     segment->offered = false; /* the daemon has a hold here, so it has ignored any offer */
     connection->references++;

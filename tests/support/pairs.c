@@ -13,14 +13,13 @@ static size_t lay_out(struct view *view, struct random *random, bool is_src)
     const int64_t size = dtype_size(view->dtype);
     const bool permuted = chance(random, is_src ? 2 : 4);
     const bool ragged = chance(random, 2);
-    int order[LIMIT_DIMENSIONS];
+    int order[LIMIT_DIMENSIONS] = { 0 };
     int64_t stride = 1;
     int64_t first = 0;
 
     for (int i = 0; i < view->ndim; i++) {
         int other = permuted ? (int)random_between(random, 0, i) : i;
 
-        order[i] = i;
         order[i] = order[other];
         order[other] = i;
     }

@@ -6,9 +6,9 @@
 #include "tests/support/daemon.h"
 
 struct raw {
-    int socket;
     struct inbox inbox;
     uint64_t last_id;
+    int socket;
     int segment_fd; /* the latest received */
 };
 

@@ -114,7 +114,7 @@ START_TEST(a_clone_is_row_major_at_offset_zero)
 {
     const DLDevice device = device_of(routes[_i].dst);
     int32_t *values = counting(9);
-    int32_t found[4];
+    int32_t found[4] = { 0 };
     struct guarded src = guarded_new(connection, routes[_i].src, values, sizeof(int32_t[9]));
     struct guarded probe = guarded_new(connection, routes[_i].dst, values, 4);
     tpier_tensor *view = guarded_view(&src, INT32, 4, DIMS(2, 2), INT64S(4, 1));

@@ -48,7 +48,7 @@ static void count_deletion(DLManagedTensor *managed)
 static void assert_values(const tpier_tensor *tensor, const int32_t *expected)
 {
     const tpier_tensor_info *info = tpier_tensor_describe(tensor);
-    int32_t found[ARRAY_SIZE(counting)];
+    int32_t found[ARRAY_SIZE(counting)] = { 0 };
     tpier_tensor *clone;
 
     assert_ok(tpier_tensor_clone(connection, tensor,
