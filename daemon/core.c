@@ -1,5 +1,7 @@
 #include "daemon/core.h"
 
+#include <unistd.h>
+
 static void withdraw_segment(struct memory *memory, struct segment *segment)
 {
     struct core *core = CONTAINER_OF(memory, struct core, memory);
@@ -16,6 +18,9 @@ tpier_status core_init(struct core *core, const struct core_config *config, int6
     workers_init(&core->memory.workers, config->wake, config->context);
     peers_init(&core->peers, &core->memory.now);
     gpus_init(&core->gpus, &core->memory, config->device_limit);
+
+    if (getentropy(&core->instance, sizeof core->instance) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot get random bytes");
 
     tpier_status status = host_pool_init(&core->host, &core->memory, config->host_limit);
     return status ? status

@@ -10,7 +10,8 @@
 
 #include <inttypes.h>
 
-static tpier_status handle_hello(struct peer *peer, const struct message *request)
+static tpier_status handle_hello(const struct core *core, struct peer *peer,
+                                 const struct message *request)
 {
     const struct msg_hello *hello = &request->hello;
 
@@ -28,9 +29,11 @@ static tpier_status handle_hello(struct peer *peer, const struct message *reques
     peer->name = label_quote(hello->name.data, hello->name.size);
     peer_set_state(peer, PEER_READY);
 
-    struct message reply = { .type = MSG_WELCOME,
-                             .id = request->id,
-                             .welcome.version = PROTO_VERSION };
+    struct message reply = {
+        .type = MSG_WELCOME,
+        .id = request->id,
+        .welcome = { .version = PROTO_VERSION, .instance = core->instance },
+    };
     peer_send(peer, &reply, -1);
     return TPIER_OK;
 }
@@ -103,11 +106,11 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
 
     switch (message->type) {
     case MSG_HELLO:
-        return handle_hello(peer, message);
+        return handle_hello(core, peer, message);
     case MSG_ALLOC:
         return handle_alloc(core, peer, message);
     case MSG_PUT:
-        return keys_put(&core->keys, peer, message);
+        return keys_put(&core->keys, peer, message, core->memory.now);
     case MSG_GET:
         return keys_get(&core->keys, peer, message, core->memory.now);
     case MSG_DELETE:
@@ -116,6 +119,8 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
         return keys_list(&core->keys, peer, message);
     case MSG_COPY:
         return handle_copy(core, peer, message);
+    case MSG_HOLD:
+        return handle_hold(core, peer, message);
     case MSG_STATS:
         return handle_stats(core, peer, message);
     case MSG_GPUS:
@@ -142,6 +147,9 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
     case MSG_CLOSE:
         peer_set_state(peer, PEER_CLOSED);
         peer_cancel_waits(peer);
+        return TPIER_OK;
+    case MSG_CANCEL:
+        peer_cancel_wait(peer, message->cancel.request);
         return TPIER_OK;
     default:
         return error_set(TPIER_ERR_PROTOCOL, "only the daemon may send %s",

@@ -1,3 +1,4 @@
+/* The requests that are answered with a tensor. */
 #include "daemon/handlers.h"
 
 #include <inttypes.h>
@@ -13,13 +14,13 @@ struct alloc_request {
 };
 
 static tpier_status send_tensor(struct peer *peer, uint64_t id, struct block *block,
-                                const struct view *view)
+                                const struct view *view, bool writable)
 {
     struct buffer descriptor = { 0 };
 
     descriptor_put(&descriptor, &block->address, view);
 
-    tpier_status status = descriptor.failed ? error_no_memory() : holds_add(peer, block, true);
+    tpier_status status = descriptor.failed ? error_no_memory() : holds_add(peer, block, writable);
     struct message reply = { .type = MSG_TENSOR, .id = id, .tensor = { buffer_span(&descriptor) } };
     if (!status)
         peer_send(peer, &reply, -1);
@@ -33,7 +34,7 @@ static void finish(struct allocation *allocation, tpier_status status)
     struct peer *peer = pending_end(&request->pending);
 
     if (peer && !status)
-        status = send_tensor(peer, request->pending.id, allocation->block, &request->view);
+        status = send_tensor(peer, request->pending.id, allocation->block, &request->view, true);
     if (peer && status) {
         name_largest_holders(request->core, allocation->pool, status);
         peer_send_status(peer, request->pending.id, status);
@@ -102,4 +103,22 @@ tpier_status handle_alloc(struct core *core, struct peer *peer, const struct mes
         gpus_await(&core->gpus, &alloc->gpu_waiter);
     }
     return TPIER_OK;
+}
+
+tpier_status handle_hold(struct core *core, struct peer *peer, const struct message *request)
+{
+    const struct msg_hold *hold = &request->hold;
+    struct descriptor descriptor;
+    tpier_status status = descriptor_decode(hold->descriptor, &descriptor);
+
+    if (status)
+        return status;
+    if (hold->flags & ~(uint32_t)HOLD_WRITABLE)
+        return error_set(TPIER_ERR_UNSUPPORTED, "unknown HOLD flags 0x%" PRIx32, hold->flags);
+
+    struct block *block = memory_find_block(&core->memory, &descriptor.block);
+    if (!block)
+        return error_set(TPIER_ERR_NOT_FOUND, "there is no block %" PRIu64 " at that address",
+                         descriptor.block.id);
+    return send_tensor(peer, request->id, block, &descriptor.view, hold->flags & HOLD_WRITABLE);
 }

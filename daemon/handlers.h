@@ -8,6 +8,8 @@
 
 MUST_USE tpier_status handle_alloc(struct core *core, struct peer *peer,
                                    const struct message *request);
+MUST_USE tpier_status handle_hold(struct core *core, struct peer *peer,
+                                  const struct message *request);
 MUST_USE tpier_status handle_copy(struct core *core, struct peer *peer,
                                   const struct message *request);
 MUST_USE tpier_status handle_stats(struct core *core, struct peer *peer,

@@ -73,7 +73,7 @@ static tpier_status segment_open(struct segment *segment, uint64_t size)
     if (!segment->chunks)
         return error_no_memory();
 
-    tpier_status status = map_huge_aligned(segment->fd, size, true, &address);
+    tpier_status status = map_huge_aligned(segment->fd, 0, size, MAPPING_WRITABLE, &address);
     if (!status)
         segment->address = (uintptr_t)address;
     return status;

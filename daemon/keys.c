@@ -27,6 +27,13 @@ static int compare_deadlines(const struct key_waiter *a, const struct key_waiter
     return COMPARE((uintptr_t)a, (uintptr_t)b);
 }
 
+static int compare_expiries(const struct key *a, const struct key *b)
+{
+    return a->expires_at != b->expires_at ? COMPARE(a->expires_at, b->expires_at)
+                                          : compare_keys(a, b);
+}
+
+TREE_DEFINE(expiry_tree, key, by_expiry, compare_expiries)
 TREE_DEFINE(key_tree, key, link, compare_keys)
 TREE_DEFINE(deadline_tree, key_waiter, by_deadline, compare_deadlines)
 
@@ -44,7 +51,10 @@ static struct key *key_new(struct keys *keys, struct span name)
     struct key *key = malloc(sizeof *key + name.size);
 
     if (key) {
-        *key = (struct key){ .name = { memcpy(key + 1, name.data, name.size), name.size } };
+        *key = (struct key){
+            .name = { memcpy(key + 1, name.data, name.size), name.size },
+            .expires_at = NEVER,
+        };
         TAILQ_INIT(&key->waiters);
         TREE_INSERT(key_tree, &keys->by_name, key);
     }
@@ -59,8 +69,15 @@ static void key_free_if_unused(struct keys *keys, struct key *key)
     free(key);
 }
 
-static void key_set_record(struct keys *keys, struct key *key, struct stored_record *record)
+static void key_set_record(struct keys *keys, struct key *key, struct stored_record *record,
+                           int64_t expires_at)
 {
+    if (key->expires_at != NEVER)
+        RB_REMOVE(expiry_tree, &keys->by_expiry, key);
+    key->expires_at = expires_at;
+    if (key->expires_at != NEVER)
+        TREE_INSERT(expiry_tree, &keys->by_expiry, key);
+
     keys->count += (record != NULL) - (key->record != NULL);
     stored_record_free(key->record);
     key->record = record;
@@ -116,13 +133,15 @@ void keys_deinit(struct keys *keys)
     struct key *next;
 
     RB_FOREACH_SAFE(key, key_tree, &keys->by_name, next)
-        key_set_record(keys, key, NULL);
+        key_set_record(keys, key, NULL, NEVER);
 }
 
 static tpier_status check_condition(const struct msg_put *put, uint64_t version)
 {
     if (put->flags & ~(uint32_t)(PUT_WRITABLE | PUT_IF_VERSION))
         return error_set(TPIER_ERR_UNSUPPORTED, "unknown PUT flags 0x%" PRIx32, put->flags);
+    if (put->ttl < 0)
+        return error_set(TPIER_ERR_INVALID, "a ttl cannot be negative");
     if (!(put->flags & PUT_IF_VERSION) || put->if_version == version)
         return TPIER_OK;
 
@@ -137,7 +156,8 @@ static tpier_status check_condition(const struct msg_put *put, uint64_t version)
                      version, put->if_version);
 }
 
-tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request)
+tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request,
+                      int64_t now)
 {
     const struct msg_put *put = &request->put;
     struct stored_record *record;
@@ -157,7 +177,7 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
 
     struct message reply = { .type = MSG_STORED, .id = request->id };
     reply.stored.version = record->version = ++keys->last_version;
-    key_set_record(keys, key, record);
+    key_set_record(keys, key, record, put->ttl ? clock_deadline(now, put->ttl) : NEVER);
     wake_waiters(key);
     peer_send(peer, &reply, -1);
     return TPIER_OK;
@@ -209,7 +229,7 @@ tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct mess
         return status;
     if (!key || !key->record)
         return not_found(request->delete.key, NULL, 0);
-    key_set_record(keys, key, NULL);
+    key_set_record(keys, key, NULL, NEVER);
     peer_send_status(peer, request->id, TPIER_OK);
     return TPIER_OK;
 }
@@ -259,16 +279,24 @@ tpier_status keys_list(struct keys *keys, struct peer *peer, const struct messag
 
 int64_t keys_next_deadline(struct keys *keys)
 {
-    const struct key_waiter *first = RB_MIN(deadline_tree, &keys->by_deadline);
+    const struct key_waiter *waiter = RB_MIN(deadline_tree, &keys->by_deadline);
+    const struct key *key = RB_MIN(expiry_tree, &keys->by_expiry);
 
-    return first ? first->deadline : NEVER;
+    return MIN(waiter ? waiter->deadline : NEVER, key ? key->expires_at : NEVER);
 }
 
 void keys_expire(struct keys *keys, int64_t now)
 {
     struct key_waiter *waiter;
     struct key_waiter *next;
+    struct key *key;
+    struct key *next_key;
 
+    RB_FOREACH_SAFE(key, expiry_tree, &keys->by_expiry, next_key) {
+        if (key->expires_at > now)
+            break;
+        key_set_record(keys, key, NULL, NEVER);
+    }
     RB_FOREACH_SAFE(waiter, deadline_tree, &keys->by_deadline, next) {
         if (waiter->deadline > now)
             break;

@@ -13,6 +13,8 @@ struct key {
     RB_ENTRY(key) link;
     struct span name;
     struct stored_record *record;
+    int64_t expires_at;
+    RB_ENTRY(key) by_expiry; /* unless that is NEVER */
     TAILQ_HEAD(, key_waiter) waiters;
 };
 
@@ -20,6 +22,7 @@ struct key {
 struct keys {
     RB_HEAD(key_tree, key) by_name;
     RB_HEAD(deadline_tree, key_waiter) by_deadline;
+    RB_HEAD(expiry_tree, key) by_expiry;
     uint64_t count; /* that have a record */
     uint64_t last_version;
 };
@@ -27,7 +30,8 @@ struct keys {
 /* There must be no waiters. */
 void keys_deinit(struct keys *keys);
 
-MUST_USE tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request);
+MUST_USE tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request,
+                               int64_t now);
 MUST_USE tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request,
                                int64_t now);
 MUST_USE tpier_status keys_delete(struct keys *keys, struct peer *peer,

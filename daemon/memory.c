@@ -6,6 +6,22 @@
 
 #define SWEEP_INTERVAL (SECOND / 2)
 
+static int compare_blocks(const struct block *a, const struct block *b)
+{
+    return COMPARE(a->address.id, b->address.id);
+}
+
+TREE_DEFINE(block_tree, block, by_id, compare_blocks)
+
+struct block *memory_find_block(struct memory *memory, const struct block_address *address)
+{
+    struct block *block =
+        RB_FIND(block_tree, &memory->blocks, &(struct block){ .address = *address });
+
+    return block && block->ready && !memcmp(&block->address, address, sizeof *address) ? block
+                                                                                       : NULL;
+}
+
 void memory_sweep_soon(struct memory *memory)
 {
     memory->sweep_at = MIN(memory->sweep_at, memory->now + SWEEP_INTERVAL);
@@ -69,6 +85,7 @@ tpier_status pool_cut_block(struct pool *pool, uint64_t size, struct block **blo
     };
     pool->used += extent->size;
     pool->memory->n_blocks++;
+    TREE_INSERT(block_tree, &pool->memory->blocks, *block);
     return TPIER_OK;
 }
 
@@ -77,6 +94,8 @@ void allocation_finish(struct allocation *allocation, tpier_status status)
     if (status) {
         block_unref(allocation->block);
         allocation->block = NULL;
+    } else {
+        allocation->block->ready = true;
     }
     allocation->done(allocation, status);
 }
@@ -104,6 +123,7 @@ void block_unref(struct block *block)
     pool->ops->block_freed(block);
     pool->used -= block->extent->size;
     pool->memory->n_blocks--;
+    RB_REMOVE(block_tree, &pool->memory->blocks, block);
     block->segment->last_used = pool->memory->now;
     heap_give_back(&pool->heap, block->extent);
     memory_sweep_soon(pool->memory);

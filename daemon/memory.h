@@ -30,10 +30,12 @@ struct segment {
 };
 
 struct block {
+    RB_ENTRY(block) by_id;
     struct block_address address;
     struct segment *segment;
     struct extent *extent;
     uint64_t references;
+    bool ready; /* its memory is backed, and it has been handed out */
 };
 
 /* A request for a block. Its owner fills in the first four fields, and keeps it until done(). */
@@ -76,6 +78,7 @@ struct memory {
     int64_t now;
     int64_t sweep_at;
     uint64_t last_id;
+    RB_HEAD(block_tree, block) blocks;
     uint64_t n_blocks;
     /* Makes every importer forget an empty segment that is about to go. */
     void (*withdraw)(struct memory *memory, struct segment *segment);
@@ -83,6 +86,9 @@ struct memory {
 
 /* Asks for a sweep before long. */
 void memory_sweep_soon(struct memory *memory);
+
+/* The block that is exactly so, or NULL. */
+struct block *memory_find_block(struct memory *memory, const struct block_address *address);
 
 static inline bool pool_is_host(const struct pool *pool)
 {

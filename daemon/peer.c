@@ -95,6 +95,19 @@ void peer_cancel_waits(struct peer *peer)
     }
 }
 
+void peer_cancel_wait(struct peer *peer, uint64_t id)
+{
+    struct pending *pending;
+
+    LIST_FOREACH(pending, &peer->pending, link) {
+        if (pending->id == id && pending->cancel) {
+            peer_send_status(peer, id, error_set(TPIER_ERR_INTERRUPTED, "the wait was cancelled"));
+            pending->cancel(pending);
+            return;
+        }
+    }
+}
+
 void peer_cut_off(struct peer *peer, tpier_status status)
 {
     struct message fatal = {

@@ -75,6 +75,9 @@ void peer_mark_dirty(struct peer *peer);
 /* Answers the requests that only wait, with TPIER_ERR_CLOSED. */
 void peer_cancel_waits(struct peer *peer);
 
+/* Answers one such request, if it still waits, with TPIER_ERR_INTERRUPTED. */
+void peer_cancel_wait(struct peer *peer, uint64_t id);
+
 /* Tells the peer this thread's error, if it can still hear, and ends the conversation. */
 void peer_cut_off(struct peer *peer, tpier_status status);
 

@@ -18,6 +18,9 @@ enum {
     ALLOC_ZEROED = 1
 };
 enum {
+    HOLD_WRITABLE = 1
+};
+enum {
     PUT_WRITABLE = 1,
     PUT_IF_VERSION = 2
 };
@@ -71,11 +74,13 @@ enum message_role {
     M(0x0009, GPUS,          gpus,          ROLE_REQUEST, 0) \
     M(0x000a, PING,          ping,          ROLE_REQUEST, 0) \
     M(0x000b, STOP,          stop,          ROLE_REQUEST, 0) \
+    M(0x000c, HOLD,          hold,          ROLE_REQUEST, 0) \
     M(0x0101, RELEASE,       release,       ROLE_NOTICE,  0) \
     M(0x0102, UNMAPPED,      unmapped,      ROLE_NOTICE,  0) \
     M(0x0103, FORK,          fork,          ROLE_NOTICE,  1) \
     M(0x0104, RESUME,        resume,        ROLE_NOTICE,  0) \
     M(0x0105, CLOSE,         close,         ROLE_NOTICE,  0) \
+    M(0x0106, CANCEL,        cancel,        ROLE_NOTICE,  0) \
     M(0x0201, DONE,          done,          ROLE_REPLY,   0) \
     M(0x0202, FAILED,        failed,        ROLE_REPLY,   0) \
     M(0x0203, WELCOME,       welcome,       ROLE_REPLY,   0) \
@@ -92,7 +97,8 @@ enum message_role {
 
 #define FIELDS_HELLO(F)        F(U32, magic) F(U32, version) F(U64, features) F(BYTES, name)
 #define FIELDS_ALLOC(F)        F(UUID, gpu) F(U32, flags) F(U32, dtype) F(BYTES, shape)
-#define FIELDS_PUT(F)          F(BYTES, key) F(U32, flags) F(U64, if_version) F(BYTES, record)
+#define FIELDS_PUT(F)          F(BYTES, key) F(U32, flags) F(U64, if_version) F(BYTES, record) \
+                               F(I64, ttl)
 #define FIELDS_GET(F)          F(BYTES, key) F(U64, newer_than) F(I64, timeout)
 #define FIELDS_DELETE(F)       F(BYTES, key)
 #define FIELDS_LIST(F)         F(BYTES, prefix) F(BYTES, after)
@@ -101,14 +107,16 @@ enum message_role {
 #define FIELDS_GPUS(F)
 #define FIELDS_PING(F)
 #define FIELDS_STOP(F)
+#define FIELDS_HOLD(F)         F(U32, flags) F(BYTES, descriptor)
 #define FIELDS_RELEASE(F)      F(BYTES, holds)
 #define FIELDS_UNMAPPED(F)     F(U64, segment)
 #define FIELDS_FORK(F)
 #define FIELDS_RESUME(F)       F(BYTES, blocks)
 #define FIELDS_CLOSE(F)
+#define FIELDS_CANCEL(F)       F(U64, request)
 #define FIELDS_DONE(F)
 #define FIELDS_FAILED(F)       F(U32, status) F(BYTES, text)
-#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features)
+#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features) F(U64, instance)
 #define FIELDS_TENSOR(F)       F(BYTES, descriptor)
 #define FIELDS_STORED(F)       F(U64, version)
 #define FIELDS_RECORD(F)       F(U64, version) F(U32, flags) F(BYTES, record)

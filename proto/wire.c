@@ -186,11 +186,7 @@ ssize_t inbox_receive(struct inbox *inbox, int socket, int flags)
         .msg_control = &control,
         .msg_controllen = sizeof control,
     };
-    ssize_t received;
-
-    do
-        received = recvmsg(socket, &message, flags | MSG_CMSG_CLOEXEC);
-    while (received < 0 && errno == EINTR);
+    ssize_t received = recvmsg(socket, &message, flags | MSG_CMSG_CLOEXEC);
 
     if (received > 0) {
         bytes->size += (size_t)received;

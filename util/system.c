@@ -22,6 +22,13 @@ int64_t clock_deadline(int64_t now, int64_t timeout)
     return timeout < 0 || timeout > NEVER - now ? NEVER : now + timeout;
 }
 
+bool cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t deadline)
+{
+    struct timespec at = { deadline / SECOND, deadline % SECOND };
+
+    return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &at) == 0;
+}
+
 void fd_close(int *fd)
 {
     int saved_errno = errno;
@@ -59,7 +66,8 @@ unsigned cpu_count(void)
     return (unsigned)MAX(online, 1);
 }
 
-tpier_status map_huge_aligned(int fd, uint64_t size, bool writable, void **address)
+tpier_status map_huge_aligned(int fd, uint64_t offset, uint64_t size, enum mapping_kind kind,
+                              void **address)
 {
     size_t room = size + HUGE_PAGE_SIZE;
     char *area = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -68,10 +76,11 @@ tpier_status map_huge_aligned(int fd, uint64_t size, bool writable, void **addre
         return error_set_errno(TPIER_ERR_NO_MEMORY, "cannot reserve %s of address space",
                                label_bytes(size).text);
 
-    size_t lead = -(uintptr_t)area % HUGE_PAGE_SIZE;
-    int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
-    if (mmap(area + lead, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
-        error_describe_errno("cannot map a segment of %s", label_bytes(size).text);
+    size_t lead = (offset - (uintptr_t)area) % HUGE_PAGE_SIZE;
+    int protection = kind == MAPPING_READ_ONLY ? PROT_READ : PROT_READ | PROT_WRITE;
+    int sharing = kind == MAPPING_COPY_ON_WRITE ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
+    if (mmap(area + lead, size, protection, sharing | MAP_FIXED, fd, (off_t)offset) == MAP_FAILED) {
+        error_describe_errno("cannot map %s of shared memory", label_bytes(size).text);
         munmap(area, room);
         return TPIER_ERR_NO_MEMORY;
     }

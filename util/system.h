@@ -18,6 +18,9 @@ int64_t clock_now(void);
 /* The moment `timeout` after `now`. A negative or enormous timeout gives NEVER. */
 int64_t clock_deadline(int64_t now, int64_t timeout);
 
+/* Returns false if the deadline passed. */
+bool cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t deadline);
+
 /* Closes `*fd` unless it is negative, and sets it to -1. Keeps errno. */
 void fd_close(int *fd);
 
@@ -27,5 +30,12 @@ MUST_USE tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void
 /* How many CPUs this process may run on. */
 unsigned cpu_count(void);
 
-/* Maps all of `fd`, shared, at an address where the kernel can use huge pages. */
-MUST_USE tpier_status map_huge_aligned(int fd, uint64_t size, bool writable, void **address);
+enum mapping_kind {
+    MAPPING_READ_ONLY,
+    MAPPING_WRITABLE,
+    MAPPING_COPY_ON_WRITE
+};
+
+/* Maps whole pages of `fd`, at an address where the kernel can use huge pages. */
+MUST_USE tpier_status map_huge_aligned(int fd, uint64_t offset, uint64_t size,
+                                       enum mapping_kind kind, void **address);

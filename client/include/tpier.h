@@ -76,6 +76,14 @@ typedef struct tpier_connection_options {
     const char
         *daemon_path; /* the tpierd to start; default: found beside the program, or on PATH */
     bool never_start; /* fail instead of starting a daemon */
+
+    /*
+     * Asked about 20 times a second by each call that waits for the daemon, on that call's thread.
+     * If it returns true, the call fails with TPIER_ERR_INTERRUPTED. An interrupted get takes
+     * nothing, but any other request may still take effect.
+     */
+    bool (*interrupted)(void *context);
+    void *context;
 } tpier_connection_options;
 
 /*
@@ -93,6 +101,9 @@ TPIER_API void tpier_connection_close(tpier_connection *connection);
 
 /* Closes the connection and gives up the handle. */
 TPIER_API void tpier_connection_release(tpier_connection *connection);
+
+/* The absolute path of the socket, which lives as long as the connection. */
+TPIER_API const char *tpier_connection_socket(const tpier_connection *connection);
 
 /* Releases reach the daemon in batches, within milliseconds. This returns once all of them have. */
 TPIER_API TPIER_MUST_USE tpier_status tpier_connection_flush(tpier_connection *connection);
@@ -219,6 +230,14 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_reinterpret(const tpier_tenso
                                                                DLDataType dtype,
                                                                tpier_tensor **view);
 
+/*
+ * A writable view of a host tensor in the daemon's memory, whose writes only this view and those
+ * made from it see. Pages are copied as they are written. Each costs a mapping, so this fails with
+ * TPIER_ERR_LIMIT before the process runs short of those.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_copy_on_write(tpier_tensor *tensor,
+                                                                 tpier_tensor **view);
+
 /* A view to pass to a kernel by value. `index_type` is int32_t or int64_t, and `rank` above 0. */
 #define TPIER_SPAN(index_type, rank) \
     struct {                         \
@@ -299,6 +318,7 @@ typedef struct tpier_put_options {
     uint64_t if_version; /* with `conditional`: the version to replace, or 0 for none */
     bool conditional;    /* fail with TPIER_ERR_CONFLICT unless the key is at `if_version` */
     bool writable;       /* readers may write in place */
+    int64_t ttl;         /* the key goes this long after the put; default: never */
 } tpier_put_options;
 
 /*

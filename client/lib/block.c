@@ -58,7 +58,8 @@ static tpier_status map_host_segment(const struct segment *segment, bool writabl
         (uint64_t)about.st_size < segment->size)
         return error_set(TPIER_ERR_PROTOCOL, "the daemon's segment is not sealed at its size");
 
-    tpier_status status = map_huge_aligned(segment->fd, segment->size, writable, &mapping);
+    tpier_status status = map_huge_aligned(
+        segment->fd, 0, segment->size, writable ? MAPPING_WRITABLE : MAPPING_READ_ONLY, &mapping);
     if (!status)
         *address = (uintptr_t)mapping;
     return status;

@@ -1,5 +1,6 @@
 /* Requests and replies, for any number of threads on one socket. */
 #include "client/lib/connection.h"
+#include "client/lib/record.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -14,6 +15,8 @@ struct call {
     void *context;
     pthread_cond_t wake;
     bool done;
+    int64_t began_at;
+    int64_t asked_at; /* whether to go on waiting */
     struct error failure;
 };
 
@@ -37,6 +40,17 @@ void connection_fail(tpier_connection *connection, tpier_status status)
 
     /* This wakes a thread that is reading. Closing would give up the blocks still held. */
     shutdown(connection->socket, SHUT_RD);
+}
+
+void connection_forget_calls(tpier_connection *connection)
+{
+    struct call *call;
+
+    LIST_FOREACH(call, &connection->calls, link) {
+        error_save(&call->failure, error_set(TPIER_ERR_INTERRUPTED, "the process forked"));
+        call->done = true;
+    }
+    LIST_INIT(&connection->calls);
 }
 
 void connection_notify(tpier_connection *connection, const struct message *notice, int fd)
@@ -70,6 +84,22 @@ static tpier_status reported_failure(uint32_t status, struct span text)
                      (int)MIN(text.size, ERROR_MESSAGE_SIZE), (const char *)text.data);
 }
 
+/* Gives back the holds in a reply that nobody waits for any more. */
+static tpier_status discard_reply(tpier_connection *connection, const struct message *reply)
+{
+    struct descriptor descriptor;
+
+    if (reply->type == MSG_RECORD)
+        return record_decline(connection, &reply->record);
+    if (reply->type != MSG_TENSOR)
+        return TPIER_OK;
+
+    tpier_status status = descriptor_decode(reply->tensor.descriptor, &descriptor);
+    if (!status)
+        ledger_decline(connection, &descriptor.block);
+    return status;
+}
+
 static tpier_status handle_reply(tpier_connection *connection, const struct message *reply)
 {
     struct call *call;
@@ -77,6 +107,8 @@ static tpier_status handle_reply(tpier_connection *connection, const struct mess
     LIST_FOREACH(call, &connection->calls, link)
         if (call->id == reply->id)
             break;
+    if (!call && reply->id && reply->id <= connection->last_id)
+        return discard_reply(connection, reply);
     if (!call || (reply->type != call->expected && reply->type != MSG_FAILED))
         return error_set(TPIER_ERR_PROTOCOL, "the daemon sent %s for request %" PRIu64 " unasked",
                          message_kind(reply->type)->name, reply->id);
@@ -131,13 +163,19 @@ static tpier_status handle_frames(tpier_connection *connection)
     return status;
 }
 
+static bool ticks(const tpier_connection *connection)
+{
+    return connection->interrupted || !connection->greeted;
+}
+
 /* Waits, without the lock, until there is room to send or something to read. */
 static void await_socket(tpier_connection *connection)
 {
     struct pollfd socket = { .fd = connection->socket, .events = POLLIN | POLLOUT };
 
+    int timeout = ticks(connection) ? (int)(WAIT_TICK / MILLISECOND) : -1;
     connection_unlock(connection);
-    poll(&socket, 1, -1);
+    poll(&socket, 1, timeout);
     connection_lock(connection);
 }
 
@@ -159,15 +197,61 @@ static tpier_status read_for_all(tpier_connection *connection, bool wait)
 
     if (received > 0)
         return handle_frames(connection);
-    if (failure != EAGAIN)
-        return error_set(TPIER_ERR_CONNECTION, "the daemon has gone");
+    if (failure == EAGAIN || failure == EINTR)
+        return TPIER_OK;
+    return error_set(TPIER_ERR_CONNECTION, "the daemon has gone");
+}
 
-    /* The socket has a timeout only during the handshake. */
-    return wait ? error_set(TPIER_ERR_CONNECTION, "the daemon does not answer") : TPIER_OK;
+static void await_turn(tpier_connection *connection, struct call *call)
+{
+    if (ticks(connection))
+        cond_wait_until(&call->wake, &connection->lock, clock_now() + WAIT_TICK);
+    else
+        pthread_cond_wait(&call->wake, &connection->lock);
+}
+
+static void pass_on_reading(tpier_connection *connection, const struct call *from)
+{
+    struct call *next = LIST_FIRST(&connection->calls);
+
+    if (next == from)
+        next = LIST_NEXT(next, link);
+    if (next && !connection->has_reader)
+        pthread_cond_signal(&next->wake);
+}
+
+/* Ends a call that should not go on. Its reply is discarded whenever it comes. */
+static void reconsider(tpier_connection *connection, struct call *call)
+{
+    const int64_t now = clock_now();
+    bool interrupted = false;
+
+    if (now - call->asked_at < WAIT_TICK / 2)
+        return;
+    call->asked_at = now;
+    if (connection->interrupted) {
+        pass_on_reading(connection, call);
+        connection_unlock(connection);
+        interrupted = connection->interrupted(connection->context);
+        connection_lock(connection);
+    }
+
+    if (call->done)
+        return;
+    if (interrupted) {
+        call_end(call, error_set(TPIER_ERR_INTERRUPTED, "the wait was interrupted"));
+        connection_notify(connection,
+                          &(struct message){ .type = MSG_CANCEL, .cancel = { call->id } }, -1);
+    } else if (connection->closed) {
+        call_end(call, error_set(TPIER_ERR_CLOSED, "the connection was closed"));
+    } else if (!connection->greeted && now - call->began_at > CONNECT_TIMEOUT) {
+        call_end(call, error_set(TPIER_ERR_CONNECTION, "the daemon does not answer"));
+    }
 }
 
 static void await_reply(tpier_connection *connection, struct call *call)
 {
+    call->began_at = call->asked_at = clock_now();
     for (connection_send(connection); !call->done; connection_send(connection)) {
         /* The daemon may not read on until its replies have been read, so never only write. */
         bool sending = outbox_pending(&connection->outbox);
@@ -180,11 +264,14 @@ static void await_reply(tpier_connection *connection, struct call *call)
             if (status)
                 connection_fail(connection, status);
         } else if (!call->done && !sending) {
-            pthread_cond_wait(&call->wake, &connection->lock);
+            await_turn(connection, call);
         }
+        if (!call->done && ticks(connection))
+            reconsider(connection, call);
     }
-    if (!connection->has_reader && !LIST_EMPTY(&connection->calls))
-        pthread_cond_signal(&LIST_FIRST(&connection->calls)->wake);
+    pass_on_reading(connection, call);
+    if (outbox_pending(&connection->outbox) && connection->greeted)
+        reaper_wake(connection);
 }
 
 static tpier_status queue_request(tpier_connection *connection, struct message *request)

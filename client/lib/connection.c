@@ -10,7 +10,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#define CONNECT_TIMEOUT (10 * SECOND)
 #define RETRY_PAUSE (10 * MILLISECOND)
 
 void connection_lock(tpier_connection *connection)
@@ -30,6 +29,7 @@ static void connection_free(tpier_connection *connection)
     ledger_deinit(&connection->ledger);
     inbox_deinit(&connection->inbox);
     outbox_deinit(&connection->outbox);
+    free(connection->socket_path);
     free(connection->key_prefix);
     free(connection);
 }
@@ -47,8 +47,10 @@ void connection_unref_and_unlock(tpier_connection *connection)
     }
 }
 
-static tpier_status connection_new(const char *key_space, tpier_connection **connection)
+static tpier_status connection_new(const tpier_connection_options *options,
+                                   tpier_connection **connection)
 {
+    const char *key_space = options->key_space;
     tpier_status status = name_check("namespace", span_of_string(key_space));
 
     if (status)
@@ -60,6 +62,8 @@ static tpier_status connection_new(const char *key_space, tpier_connection **con
     *created = (tpier_connection){
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .references = 1,
+        .interrupted = options->interrupted,
+        .context = options->context,
         .socket = -1,
         .reaper.changed = PTHREAD_COND_INITIALIZER,
         .child_socket = -1,
@@ -78,12 +82,11 @@ static tpier_status connection_new(const char *key_space, tpier_connection **con
     return status;
 }
 
-static void set_timeout(int socket, int64_t timeout)
+static void set_timeout(int socket, int option, int64_t timeout)
 {
-    struct timeval limit = { .tv_sec = timeout / SECOND };
+    struct timeval limit = { timeout / SECOND, timeout % SECOND / 1000 };
 
-    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
-    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+    setsockopt(socket, SOL_SOCKET, option, &limit, sizeof limit);
 }
 
 static tpier_status dial(tpier_connection *connection, const struct endpoint *endpoint)
@@ -100,7 +103,8 @@ static tpier_status dial(tpier_connection *connection, const struct endpoint *en
     if (connection->socket < 0)
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot create a socket");
 
-    set_timeout(connection->socket, CONNECT_TIMEOUT);
+    set_timeout(connection->socket, SO_SNDTIMEO, CONNECT_TIMEOUT);
+    set_timeout(connection->socket, SO_RCVTIMEO, WAIT_TICK);
     do
         result = connect(connection->socket, address, sizeof *address);
     while (result < 0 && errno == EINTR);
@@ -111,6 +115,10 @@ static tpier_status dial(tpier_connection *connection, const struct endpoint *en
     if (result < 0)
         return error_set_errno(errno == EACCES ? TPIER_ERR_PERMISSION : TPIER_ERR_CONNECTION,
                                "cannot connect to %s", path.text);
+
+    connection->socket_path = realpath(address->sun_path, NULL) ?: strdup(address->sun_path);
+    if (!connection->socket_path)
+        return error_no_memory();
 
     tpier_status status = socket_peer(connection->socket, &daemon);
     if (!status && daemon.uid != geteuid() && daemon.uid != 0)
@@ -128,7 +136,9 @@ static tpier_status take_welcome(tpier_connection *connection, const struct mess
         return error_set(TPIER_ERR_UNSUPPORTED,
                          "the daemon speaks protocol version %u, and this library version %d",
                          reply->welcome.version, PROTO_VERSION);
-    set_timeout(connection->socket, 0);
+    if (!connection->interrupted)
+        set_timeout(connection->socket, SO_RCVTIMEO, 0);
+    connection->instance = reply->welcome.instance;
     connection->greeted = true;
     return TPIER_OK;
 }
@@ -141,7 +151,7 @@ static tpier_status try_open(const tpier_connection_options *options,
         .hello = { PROTO_MAGIC, PROTO_VERSION, .name = span_of_string(options->name) },
     };
     tpier_connection *opened = NULL;
-    tpier_status status = connection_new(options->key_space, &opened);
+    tpier_status status = connection_new(options, &opened);
 
     if (!status)
         status = dial(opened, endpoint);
@@ -200,6 +210,11 @@ tpier_status tpier_connection_open(const tpier_connection_options *options,
         clock_now() >= deadline)
         return status;
     return start_and_open(&chosen, &endpoint, deadline, connection);
+}
+
+const char *tpier_connection_socket(const tpier_connection *connection)
+{
+    return connection ? connection->socket_path : NULL;
 }
 
 static void close_locked(tpier_connection *connection)

@@ -13,6 +13,12 @@
 #include "client/lib/reaper.h"
 #include "proto/wire.h"
 
+#define CONNECT_TIMEOUT (10 * SECOND)
+
+/* How long a wait lasts before it asks whether to go on: in the handshake, or with `interrupted`.
+ */
+#define WAIT_TICK (50 * MILLISECOND)
+
 /* Takes a reply of the expected type. It runs with the lock held, on whichever thread is reading.
  */
 typedef tpier_status (*reply_handler)(tpier_connection *connection, const struct message *reply,
@@ -23,6 +29,10 @@ struct tpier_connection {
     LIST_ENTRY(tpier_connection) link;
     unsigned references; /* the user's handle, and each block */
     char *key_prefix;
+    char *socket_path;
+    uint64_t instance; /* of the daemon */
+    bool (*interrupted)(void *context);
+    void *context;
 
     int socket;
     bool greeted;
@@ -65,3 +75,6 @@ void connection_send(tpier_connection *connection);
 
 /* Ends the conversation, and every call, with this thread's error. */
 void connection_fail(tpier_connection *connection, tpier_status status);
+
+/* In a forked child: fails the calls that were under way. Only the forking thread's is left. */
+void connection_forget_calls(tpier_connection *connection);

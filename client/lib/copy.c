@@ -47,9 +47,17 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
     if (status)
         return status;
 
-    if (dst->block->connection && dst->block->connection == src->block->connection)
-        return ask_daemon(dst, &to, src, &from);
-    return local_copy(dst, src);
+    tpier_connection *connection = dst->block->connection;
+    if (!tensor_is_reachable(src, connection))
+        return local_copy(dst, src);
+
+    tpier_tensor *held = NULL;
+    if (src->block->connection != connection)
+        status = tensor_hold(connection, src, &held);
+    if (!status)
+        status = ask_daemon(dst, &to, src, &from);
+    tpier_tensor_release(held);
+    return status;
 }
 
 static tpier_status choose_gpu(const tpier_tensor *src, DLDevice asked, struct uuid *gpu)
@@ -88,7 +96,7 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
         status = choose_gpu(src, chosen.device, &gpu);
     if (!status)
         status = tensor_alloc(connection, &to, gpu, false, &created);
-    if (!status && src->block->connection != connection)
+    if (!status && !tensor_is_reachable(src, connection))
         tensor_prefault(created);
     if (!status)
         status = tpier_tensor_copy(created, src, NULL);

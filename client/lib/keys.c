@@ -36,17 +36,17 @@ static tpier_status qualify(const tpier_connection *connection, const char *key,
 /* A record on its way to the daemon. */
 struct outgoing {
     struct buffer encoded;
-    struct buffer clones; /* pointers to the tensors made for it */
-    uint64_t gpus;        /* on which this process may still be writing it */
+    struct buffer made; /* pointers to the tensors cloned or held for it */
+    uint64_t gpus;      /* on which this process may still be writing it */
 };
 
 static void outgoing_deinit(struct outgoing *outgoing)
 {
-    tpier_tensor **clones = (tpier_tensor **)outgoing->clones.data;
+    tpier_tensor **made = (tpier_tensor **)outgoing->made.data;
 
-    for (size_t i = 0; i < outgoing->clones.size / sizeof(tpier_tensor *); i++)
-        tpier_tensor_release(clones[i]);
-    buffer_deinit(&outgoing->clones);
+    for (size_t i = 0; i < outgoing->made.size / sizeof(tpier_tensor *); i++)
+        tpier_tensor_release(made[i]);
+    buffer_deinit(&outgoing->made);
     buffer_deinit(&outgoing->encoded);
 }
 
@@ -54,24 +54,28 @@ static tpier_status outgoing_add(struct outgoing *outgoing, tpier_connection *co
                                  const tpier_named_tensor *named, bool writable)
 {
     tpier_tensor *tensor = named->tensor;
+    const bool reachable = tensor_is_reachable(tensor, connection);
     struct view view;
 
+    if (reachable && writable && tensor->info.read_only)
+        return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
+    if (reachable)
+        outgoing->gpus |= block_gpu_mask(tensor->block);
     if (tensor->block->connection != connection) {
-        tpier_status status = buffer_reserve(&outgoing->clones, sizeof(tpier_tensor *))
-                                  ? tpier_tensor_clone(connection, named->tensor, NULL, &tensor)
-                                  : error_no_memory();
+        if (!buffer_reserve(&outgoing->made, sizeof(tpier_tensor *)))
+            return error_no_memory();
 
+        tpier_status status = reachable
+                                  ? tensor_hold(connection, named->tensor, &tensor)
+                                  : tpier_tensor_clone(connection, named->tensor, NULL, &tensor);
         if (status)
             return status;
-        buffer_put(&outgoing->clones, &tensor, sizeof(tpier_tensor *));
-    } else if (writable && tensor->info.read_only) {
-        return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
+        buffer_put(&outgoing->made, &tensor, sizeof(tpier_tensor *));
     }
 
     tensor_get_view(tensor, &view);
     record_put_tensor(&outgoing->encoded, span_of_string(named->name), &tensor->block->address,
                       &view);
-    outgoing->gpus |= block_gpu_mask(tensor->block);
     return TPIER_OK;
 }
 
@@ -126,6 +130,7 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
                 (chosen.writable ? PUT_WRITABLE : 0) | (chosen.conditional ? PUT_IF_VERSION : 0),
             .if_version = chosen.if_version,
             .record = buffer_span(&outgoing.encoded),
+            .ttl = chosen.ttl,
         };
         status = connection_call(connection, &request, MSG_STORED, version ? take_version : NULL,
                                  version);

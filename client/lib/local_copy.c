@@ -99,9 +99,8 @@ tpier_status local_copy(const tpier_tensor *dst, const tpier_tensor *src)
     if (overlap == COPY_CHANGES_NOTHING)
         return TPIER_OK;
 
-    /* Two connections map the same block at different addresses. */
-    bool aliased =
-        dst->info.shared && src->info.shared && dst->block->address.id == src->block->address.id;
+    /* The pages of a copy-on-write view that it has not written are its origin's, elsewhere. */
+    bool aliased = src->block->origin && src->block->origin->address.id == dst->block->address.id;
     bool between_gpus = to.device != from.device && to.device != HOST && from.device != HOST;
     if (overlap == COPY_MAY_OVERLAP || aliased || between_gpus)
         return transfer_through_temporary(&to, &from);

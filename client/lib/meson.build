@@ -1,7 +1,7 @@
 tpier_whole = static_library(
   'tpier_whole',
   'admin.c', 'arguments.c', 'autostart.c', 'block.c', 'call.c', 'connection.c', 'copy.c',
-  'dlpack.c', 'keys.c', 'ledger.c', 'local_copy.c', 'names.c', 'process.c', 'reaper.c',
+  'copy_on_write.c',  'dlpack.c', 'keys.c', 'ledger.c', 'local_copy.c', 'names.c', 'process.c', 'reaper.c',
   'record.c', 'span.c', 'tensor.c', 'views.c',
   c_args: '-DTPIER_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
   include_directories: public_include,

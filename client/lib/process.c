@@ -9,13 +9,17 @@ static LIST_HEAD(, tpier_connection) connections;
 static pthread_once_t handlers_once = PTHREAD_ONCE_INIT;
 static bool handlers_installed;
 
-static bool open_pair(int pair[2])
+static bool open_pair(int parent, int pair[2])
 {
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
         return false;
 
     /* SO_PEERCRED would name the parent. With this, the kernel tells the daemon who writes. */
     setsockopt(pair[0], SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int));
+
+    struct timeval tick = { 0 };
+    getsockopt(parent, SOL_SOCKET, SO_RCVTIMEO, &tick, &(socklen_t){ sizeof tick });
+    setsockopt(pair[1], SOL_SOCKET, SO_RCVTIMEO, &tick, sizeof tick);
     return true;
 }
 
@@ -30,7 +34,7 @@ static void before_fork(void)
         connection_lock(connection);
         if (!connection->greeted || !connection->references || connection->failure.status)
             continue;
-        if (!open_pair(pair)) {
+        if (!open_pair(connection->socket, pair)) {
             /* The child will share this socket, so these last until both have closed it. */
             ledger_keep_for_good(&connection->ledger);
             continue;
@@ -69,7 +73,7 @@ static void take_over(tpier_connection *connection)
     connection->child_socket = -1;
 
     /* The parent's other threads did not come along. */
-    LIST_INIT(&connection->calls);
+    connection_forget_calls(connection);
     connection->has_reader = false;
     connection->reaper = (struct reaper){ .changed = PTHREAD_COND_INITIALIZER };
     inbox_deinit(&connection->inbox);

@@ -1,7 +1,5 @@
 #include "client/lib/connection.h"
 
-#include <time.h>
-
 /* In a steady loop the next request comes sooner, so releases cost no system call of their own. */
 #define RELEASE_DELAY (2 * MILLISECOND)
 
@@ -87,10 +85,9 @@ static void reap(tpier_connection *connection, int64_t idle_before)
 static void sleep_until(tpier_connection *connection, int64_t deadline, const bool *or_until)
 {
     struct reaper *reaper = &connection->reaper;
-    struct timespec at = { deadline / SECOND, deadline % SECOND };
 
     while (!*or_until && !reaper->stopping &&
-           pthread_cond_clockwait(&reaper->changed, &connection->lock, CLOCK_MONOTONIC, &at) == 0)
+           cond_wait_until(&reaper->changed, &connection->lock, deadline))
         continue;
 }
 

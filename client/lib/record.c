@@ -118,27 +118,47 @@ tpier_status tpier_record_new(const tpier_named_tensor *tensors, size_t n_tensor
     return TPIER_OK;
 }
 
-/* After a failure, the holds that have not become tensors are given back. */
-static tpier_status accept_tensors(tpier_connection *connection, struct record_reader *reader,
-                                   bool writable, struct builder *builder, tpier_status status)
+static tpier_status decline_tensors(tpier_connection *connection, struct record_reader *reader,
+                                    uint32_t count)
 {
-    for (uint32_t i = 0; i < reader->n_tensors; i++) {
+    tpier_status status = TPIER_OK;
+
+    for (; count && !status; count--) {
+        struct descriptor descriptor;
+        struct span name;
+
+        status = record_read_tensor(reader, &name, &descriptor);
+        if (!status)
+            ledger_decline(connection, &descriptor.block);
+    }
+    return status;
+}
+
+tpier_status record_decline(tpier_connection *connection, const struct msg_record *reply)
+{
+    struct record_reader reader;
+
+    return record_read_begin(&reader, reply->record)
+               ?: decline_tensors(connection, &reader, reader.n_tensors);
+}
+
+static tpier_status accept_tensors(tpier_connection *connection, struct record_reader *reader,
+                                   bool writable, struct builder *builder)
+{
+    for (uint32_t left = reader->n_tensors; left; left--) {
         struct descriptor descriptor;
         struct span name;
         tpier_tensor *tensor;
-        tpier_status malformed = record_read_tensor(reader, &name, &descriptor);
+        tpier_status status = record_read_tensor(reader, &name, &descriptor);
 
-        if (malformed)
-            return malformed;
-        if (status) {
-            ledger_decline(connection, &descriptor.block);
-            continue;
-        }
+        if (status)
+            return status;
         status = tensor_accept(connection, &descriptor, writable, &tensor);
-        if (!status)
-            builder_add_tensor(builder, name, tensor);
+        if (status)
+            return decline_tensors(connection, reader, left - 1) ?: status;
+        builder_add_tensor(builder, name, tensor);
     }
-    return status;
+    return TPIER_OK;
 }
 
 tpier_status record_accept(tpier_connection *connection, const struct msg_record *reply,
@@ -154,8 +174,10 @@ tpier_status record_accept(tpier_connection *connection, const struct msg_record
 
     /* Each text has a length in front of it on the wire, which leaves room for its NUL here. */
     status = builder_begin(&builder, reader.n_tensors, reader.n_meta, reply->record.size);
+    if (status)
+        return decline_tensors(connection, &reader, reader.n_tensors) ?: status;
     *record = builder.record;
-    status = accept_tensors(connection, &reader, writable, &builder, status);
+    status = accept_tensors(connection, &reader, writable, &builder);
     for (uint32_t i = 0; i < reader.n_meta && !status; i++) {
         struct span key;
         struct span value;

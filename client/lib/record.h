@@ -14,3 +14,6 @@ struct tpier_record {
  */
 MUST_USE tpier_status record_accept(tpier_connection *connection, const struct msg_record *reply,
                                     tpier_record **record);
+
+/* Gives back every hold in a reply, with the lock. */
+MUST_USE tpier_status record_decline(tpier_connection *connection, const struct msg_record *reply);

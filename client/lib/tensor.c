@@ -100,13 +100,53 @@ tpier_status device_resolve(DLDevice device, struct uuid *gpu)
     return TPIER_OK;
 }
 
+struct delivery {
+    tpier_tensor **tensor;
+    bool writable;
+};
+
 static tpier_status take_tensor(tpier_connection *connection, const struct message *reply,
-                                void *tensor)
+                                void *context)
 {
+    const struct delivery *delivery = context;
     struct descriptor descriptor;
     tpier_status status = descriptor_decode(reply->tensor.descriptor, &descriptor);
 
-    return status ? status : tensor_accept(connection, &descriptor, true, tensor);
+    return status ? status
+                  : tensor_accept(connection, &descriptor, delivery->writable, delivery->tensor);
+}
+
+static tpier_status ask_for_tensor(tpier_connection *connection, struct message *request,
+                                   bool writable, tpier_tensor **tensor)
+{
+    return connection_call(connection, request, MSG_TENSOR, take_tensor,
+                           &(struct delivery){ tensor, writable });
+}
+
+bool tensor_is_reachable(const tpier_tensor *tensor, const tpier_connection *connection)
+{
+    return connection && tensor->block->connection &&
+           tensor->block->connection->instance == connection->instance;
+}
+
+tpier_status tensor_hold(tpier_connection *connection, const tpier_tensor *tensor,
+                         tpier_tensor **held)
+{
+    const bool writable = !tensor->info.read_only;
+    struct buffer descriptor = { 0 };
+    struct view view;
+
+    tensor_get_view(tensor, &view);
+    descriptor_put(&descriptor, &tensor->block->address, &view);
+
+    struct message request = {
+        .type = MSG_HOLD,
+        .hold = { writable ? HOLD_WRITABLE : 0, buffer_span(&descriptor) },
+    };
+    tpier_status status = descriptor.failed ? error_no_memory()
+                                            : ask_for_tensor(connection, &request, writable, held);
+    buffer_deinit(&descriptor);
+    return status;
 }
 
 tpier_status tensor_alloc(tpier_connection *connection, const struct view *view, struct uuid gpu,
@@ -124,13 +164,12 @@ tpier_status tensor_alloc(tpier_connection *connection, const struct view *view,
         .shape = { (const uint8_t *)shape, (size_t)view->ndim * sizeof *shape },
     };
 
-    tpier_status status = connection_call(connection, &request, MSG_TENSOR, take_tensor, tensor);
+    tpier_status status = ask_for_tensor(connection, &request, true, tensor);
     if (status != TPIER_ERR_FULL || uuid_is_host(gpu))
         return status;
 
     /* GPU blocks that this process has released may still be waiting for its kernels. */
-    return tpier_connection_flush(connection)
-               ?: connection_call(connection, &request, MSG_TENSOR, take_tensor, tensor);
+    return tpier_connection_flush(connection) ?: ask_for_tensor(connection, &request, true, tensor);
 }
 
 void tensor_prefault(const tpier_tensor *tensor)

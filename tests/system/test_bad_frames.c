@@ -147,9 +147,10 @@ static struct message put_descriptor(struct raw *raw, const struct descriptor *t
     record_put_begin(&record, 1, 0);
     record_put_tensor(&record, span_of_string("t"), &tensor->block, &tensor->view);
 
-    struct message reply = raw_call(
-        raw, (struct message){ .type = MSG_PUT,
-                               .put = { span_of_string("key"), flags, 0, buffer_span(&record) } });
+    struct message reply =
+        raw_call(raw, (struct message){ .type = MSG_PUT,
+                                        .put = { span_of_string("key"), flags,
+                                                 .record = buffer_span(&record) } });
     buffer_deinit(&record);
     return reply;
 }
@@ -205,6 +206,22 @@ START_TEST(descriptors_are_proved_before_use)
 }
 END_TEST
 
+START_TEST(only_a_live_block_can_be_held)
+{
+    struct raw raw = raw_greeted();
+    struct descriptor tensor = raw_alloc(&raw, 1000);
+    struct buffer bytes = { 0 };
+
+    tensor.block.size *= 2;
+    descriptor_put(&bytes, &tensor.block, &tensor.view);
+    assert_refusal(raw_call(&raw, (struct message){ .type = MSG_HOLD,
+                                                    .hold.descriptor = buffer_span(&bytes) }),
+                   MSG_FAILED, TPIER_ERR_NOT_FOUND, "no block");
+    buffer_deinit(&bytes);
+    raw_close(&raw);
+}
+END_TEST
+
 START_TEST(the_daemon_checks_copies_itself)
 {
     struct raw raw = raw_greeted();
@@ -245,7 +262,7 @@ START_TEST(a_record_cut_short_anywhere_is_refused)
     record_put_meta(&record, span_of_string("k"), span_of_string("v"));
 
     struct message put = { .type = MSG_PUT,
-                           .put = { span_of_string("key"), 0, 0, buffer_span(&record) } };
+                           .put = { span_of_string("key"), .record = buffer_span(&record) } };
     assert_refusal(raw_call(&raw, put), MSG_FAILED, TPIER_ERR_INVALID, "'a' appears twice");
     record.data[12] = 'b';
     while (put.put.record.size--)
@@ -303,6 +320,8 @@ START_TEST(waits_pipeline_up_to_their_limit)
         raw_send(&raw, get, -1);
     assert_alive(&raw);
     assert_refusal(raw_call(&raw, get), MSG_FAILED, TPIER_ERR_LIMIT, "1024 unanswered");
+    raw_send(&raw, (struct message){ .type = MSG_CANCEL, .cancel.request = 9 }, -1);
+    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_INTERRUPTED, "cancelled");
     raw_close(&raw);
 }
 END_TEST
@@ -356,6 +375,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_malformed_request_fails_alone);
     tcase_add_loop_test(tests, a_broken_client_keeps_its_blocks_until_it_closes, 0, 6);
     tcase_add_test(tests, descriptors_are_proved_before_use);
+    tcase_add_test(tests, only_a_live_block_can_be_held);
     tcase_add_test(tests, the_daemon_checks_copies_itself);
     tcase_add_test(tests, a_record_cut_short_anywhere_is_refused);
     tcase_add_test(tests, segments_are_sealed_and_private);

@@ -2,6 +2,7 @@
 #include "tests/support/daemon.h"
 #include "util/system.h"
 
+#include <signal.h>
 #include <stdio.h>
 
 static tpier_connection *connection;
@@ -203,6 +204,99 @@ START_TEST(closing_ends_waits_but_not_tensors)
     ck_assert_uint_eq(stats_of(observer).blocks, 2);
     tpier_tensor_release(tensor);
     eventually(stats_of(observer).blocks == 1);
+}
+END_TEST
+
+static bool give_up(void *armed)
+{
+    return *(bool *)armed;
+}
+
+START_TEST(interrupted_calls_leave_nothing_held)
+{
+    bool armed = false;
+    tpier_connection *hasty;
+    tpier_tensor *tensor;
+    tpier_record *record;
+
+    assert_ok(tpier_connection_open(TPIER_OPTIONS(tpier_connection_options, .socket = socket_path,
+                                                  .interrupted = give_up, .context = &armed),
+                                    &hasty));
+    ck_assert_str_eq(tpier_connection_socket(hasty), socket_path);
+    put_filled(connection, "key", 1);
+
+    kill(daemon_pid, SIGSTOP);
+    armed = true;
+    assert_fails(tpier_key_get(hasty, "key", NULL, &record), TPIER_ERR_INTERRUPTED, "interrupted");
+    assert_fails(tpier_key_get(hasty, "never",
+                               TPIER_OPTIONS(tpier_get_options, .timeout = TPIER_FOREVER), &record),
+                 TPIER_ERR_INTERRUPTED, "");
+    assert_fails(tpier_tensor_alloc(hasty, UINT8, DIMS(10), NULL, &tensor), TPIER_ERR_INTERRUPTED,
+                 "");
+    armed = false;
+    kill(daemon_pid, SIGCONT);
+
+    assert_ok(tpier_connection_flush(hasty));
+    assert_ok(tpier_key_delete(hasty, "key"));
+    eventually(stats_of(hasty).blocks == 0);
+    tpier_connection_release(hasty);
+}
+END_TEST
+
+START_TEST(another_connections_tensor_is_shared_and_not_copied)
+{
+    tpier_connection *other = connect_to_daemon();
+    tpier_tensor *tensor = filled(other, 1000, 1);
+
+    tpier_connection_release(other);
+    put(connection, "key", tensor);
+    memset(data_of(tensor), 2, 1000);
+    tpier_tensor_release(tensor);
+    ck_assert(key_is_filled("key", 2));
+    ck_assert_uint_eq(stats_of(connection).blocks, 1);
+}
+END_TEST
+
+START_TEST(a_ttl_ends_its_own_version_only)
+{
+    const tpier_put_options *brief = TPIER_OPTIONS(tpier_put_options, .ttl = 300 * MILLISECOND);
+    tpier_tensor *tensor = filled(connection, 10, 1);
+
+    assert_ok(try_put(connection, "replaced", tensor, brief, NULL));
+    put(connection, "replaced", tensor);
+    assert_ok(try_put(connection, "brief", tensor, brief, NULL));
+    assert_fails(
+        try_put(connection, "bad", tensor, TPIER_OPTIONS(tpier_put_options, .ttl = -1), NULL),
+        TPIER_ERR_INVALID, "ttl");
+    eventually(try_get("brief", 0, 0) == TPIER_ERR_NOT_FOUND);
+    ck_assert(key_is_filled("replaced", 1));
+    tpier_tensor_release(tensor);
+}
+END_TEST
+
+START_TEST(writes_to_a_copy_on_write_view_stay_private)
+{
+    tpier_tensor *views[2];
+    tpier_tensor *reversed;
+
+    put_filled(connection, "before", 5);
+    put_filled(connection, "key", 1);
+
+    tpier_tensor *tensor = get(connection, "key");
+    assert_ok(tpier_tensor_slice(tensor, 0, TPIER_SLICE_OPEN, TPIER_SLICE_OPEN, -1, &reversed));
+    assert_ok(tpier_tensor_copy_on_write(tensor, &views[0]));
+    assert_ok(tpier_tensor_copy_on_write(reversed, &views[1]));
+    tpier_tensor_release(reversed);
+    tpier_tensor_release(tensor);
+
+    memset(data_of(views[0]), 2, 1000);
+    ck_assert(is_filled(connection, views[0], 2) && key_is_filled("key", 1));
+    assert_ok(tpier_key_delete(connection, "key"));
+    put_filled(connection, "key", 3);
+    ck_assert(((uint8_t *)data_of(views[1]))[0] == 1 && ((uint8_t *)data_of(views[1]))[-999] == 1);
+    tpier_tensor_release(views[0]);
+    tpier_tensor_release(views[1]);
+    ck_assert_uint_eq(stats_of(connection).blocks, 2);
 }
 END_TEST
 
@@ -448,6 +542,10 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, racing_swaps_lose_no_update);
     tcase_add_test(tests, a_blocked_get_holds_up_nobody);
     tcase_add_test(tests, closing_ends_waits_but_not_tensors);
+    tcase_add_test(tests, interrupted_calls_leave_nothing_held);
+    tcase_add_test(tests, another_connections_tensor_is_shared_and_not_copied);
+    tcase_add_test(tests, a_ttl_ends_its_own_version_only);
+    tcase_add_test(tests, writes_to_a_copy_on_write_view_stay_private);
     tcase_add_test(tests, only_writable_keys_can_be_written);
     tcase_add_test(tests, listings_are_ordered_across_pages_and_namespaces);
     tcase_add_test(tests, every_dtype_and_rank_passes_through_a_key);
