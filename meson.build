@@ -20,9 +20,27 @@ add_project_arguments(
 threads = dependency('threads')
 dl = dependency('dl')
 
-dlpack = declare_dependency(
-  compile_args: get_option('dlpack_include') == '' ? [] : '-isystem' + get_option('dlpack_include'),
-)
+for_wheel = get_option('wheel')
+have_python = get_option('python') != ''
+
+dlpack_include = get_option('dlpack_include')
+if have_python
+  python = import('python').find_installation(get_option('python'), pure: false)
+
+  # The module needs DLPack 1.1, which Debian lacks and PyPI's apache-tvm-ffi bundles.
+  if dlpack_include == '' and not cc.has_header_symbol('dlpack/dlpack.h', 'kDLFloat8_e4m3fn')
+    bundle = run_command(
+      python, '-c',
+      'import importlib.util as u; print(u.find_spec("tvm_ffi").submodule_search_locations[0])',
+      check: false,
+    )
+    if bundle.returncode() != 0
+      error('The Python module needs DLPack 1.1: install apache-tvm-ffi, or set -Ddlpack_include')
+    endif
+    dlpack_include = bundle.stdout().strip() / '3rdparty/dlpack/include'
+  endif
+endif
+dlpack = declare_dependency(compile_args: dlpack_include == '' ? [] : '-isystem' + dlpack_include)
 cc.has_header('dlpack/dlpack.h', dependencies: dlpack, required: true)
 cc.has_header('bsd/sys/tree.h', required: true)
 
@@ -52,4 +70,4 @@ if not get_option('tests').disabled()
   subdir('examples')
 endif
 
-summary({'CUDA': have_cuda}, bool_yn: true)
+summary({'CUDA': have_cuda, 'Python': have_python}, bool_yn: true)

@@ -9,9 +9,12 @@ daemon_core = declare_dependency(
   dependencies: copy,
 )
 
+# Debian gives the archive a name of its own.
+libuv = for_wheel ? dependency('libuv-static', 'libuv', static: true) : dependency('libuv')
+
 tpierd = executable(
   'tpierd',
   'listener.c', 'main.c', 'transport/link.c', 'transport/server.c',
-  dependencies: [daemon_core, dependency('libuv', version: '>= 1.40')],
+  dependencies: [daemon_core, libuv],
   install: true,
 )

@@ -12,4 +12,4 @@ util = declare_dependency(
 )
 status_include = include_directories('include')
 
-install_headers('include/tpier_status.h')
+status_header = files('include/tpier_status.h')

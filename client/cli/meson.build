@@ -1,4 +1,4 @@
-jansson = dependency('jansson', version: '>= 2.11')
+jansson = dependency('jansson', version: '>= 2.11', static: for_wheel)
 
 tpier_cli = executable(
   'tpier',

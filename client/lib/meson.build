@@ -10,8 +10,29 @@ tpier_whole = static_library(
   kwargs: internal_library,
 )
 
+tpier_archive = custom_target(
+  input: tpier_whole,
+  output: 'libtpier.a',
+  command: [
+    find_program('seal-archive.sh'), '@OUTPUT@', '@INPUT@', find_program('objcopy'),
+    find_program('ar'), cc.cmd_array(),
+  ],
+  install: not for_wheel,
+  install_dir: get_option('libdir'),
+)
+
+tpier_static = declare_dependency(
+  link_with: tpier_archive,
+  include_directories: public_include,
+  dependencies: [dlpack, threads, dl],
+)
+
+if for_wheel
+  subdir_done()
+endif
+
 # nodelete: the fork handlers and the reaper's thread must outlast a dlclose().
-tpier_shared = shared_library(
+shared_library(
   'tpier',
   link_whole: tpier_whole,
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'libtpier.map', '-Wl,-z,nodelete'],
@@ -22,23 +43,7 @@ tpier_shared = shared_library(
   install: true,
 )
 
-tpier_archive = custom_target(
-  input: tpier_whole,
-  output: 'libtpier.a',
-  command: [
-    find_program('seal-archive.sh'), '@OUTPUT@', '@INPUT@', find_program('objcopy'),
-    find_program('ar'), cc.cmd_array(),
-  ],
-  install: true,
-  install_dir: get_option('libdir'),
-)
-
-tpier_static = declare_dependency(
-  link_with: tpier_archive,
-  include_directories: public_include,
-  dependencies: [dlpack, threads, dl],
-)
-
+install_headers('../include/tpier.h', '../include/tpier_versioned.h', status_header)
 import('pkgconfig').generate(
   name: 'tpier',
   description: 'Exchange DLPack tensors between processes without copying',

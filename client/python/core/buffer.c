@@ -1,0 +1,133 @@
+/* The buffer protocol, which keeps strides and, for a read-only tensor, the read-only mapping. */
+#include "core.h"
+
+_Static_assert(sizeof(long) == 8, "the format of a 64-bit integer is a long's");
+
+/* What an exported buffer points into. */
+struct loan {
+    tpier_tensor *tensor;
+    Py_ssize_t dims[]; /* the shape, then the strides in bytes */
+};
+
+static const char *format_of(DLDataType dtype)
+{
+    static const struct {
+        uint8_t code;
+        uint8_t bits;
+        const char *format;
+    } formats[] = {
+        { kDLFloat, 32, "f" },    { kDLFloat, 64, "d" },     { kDLFloat, 16, "e" },
+        { kDLBool, 8, "?" },      { kDLInt, 8, "b" },        { kDLInt, 16, "h" },
+        { kDLInt, 32, "i" },      { kDLInt, 64, "l" },       { kDLUInt, 8, "B" },
+        { kDLUInt, 16, "H" },     { kDLUInt, 32, "I" },      { kDLUInt, 64, "L" },
+        { kDLComplex, 64, "Zf" }, { kDLComplex, 128, "Zd" },
+    };
+
+    for (size_t i = 0; dtype.lanes == 1 && i < sizeof formats / sizeof *formats; i++)
+        if (formats[i].code == dtype.code && formats[i].bits == dtype.bits)
+            return formats[i].format;
+    return NULL;
+}
+
+static bool asks(int flags, int request)
+{
+    return (flags & request) == request;
+}
+
+static bool refuse(const char *why)
+{
+    PyErr_SetString(ExportError, why);
+    return false;
+}
+
+static bool can_lend(const tpier_tensor_info *info, int flags)
+{
+    if (info->device_type != kDLCPU)
+        return refuse("a GPU tensor has no buffer; use to('cpu')");
+    if (!format_of(info->dtype))
+        return refuse("the buffer protocol has no format for this dtype; use numpy() or view()");
+    if (info->read_only && asks(flags, PyBUF_WRITABLE))
+        return refuse("the tensor is read-only");
+    if (!info->contiguous && (!asks(flags, PyBUF_STRIDES) || asks(flags, PyBUF_C_CONTIGUOUS)))
+        return refuse("the tensor is not contiguous; use contiguous()");
+    return true;
+}
+
+static bool describe(struct loan *loan, Py_buffer *buffer, int flags)
+{
+    static char nothing;
+    const tpier_tensor_info *info = tpier_tensor_describe(loan->tensor);
+
+    if (failed(tpier_tensor_data(loan->tensor, &buffer->buf)))
+        return false;
+    if (!buffer->buf)
+        buffer->buf = &nothing;
+    buffer->len = (Py_ssize_t)info->nbytes;
+    buffer->itemsize = info->dtype.bits / 8;
+    buffer->format = asks(flags, PyBUF_FORMAT) ? (char *)format_of(info->dtype) : NULL;
+    buffer->ndim = info->ndim;
+    buffer->shape = loan->dims;
+    buffer->strides = loan->dims + info->ndim;
+    buffer->suboffsets = NULL;
+    for (int i = 0; i < info->ndim; i++) {
+        buffer->shape[i] = info->shape[i];
+        /* Only a stride that means nothing can overflow. */
+        if (__builtin_mul_overflow(info->strides[i], buffer->itemsize, &buffer->strides[i]))
+            buffer->strides[i] = 0;
+    }
+
+    if ((asks(flags, PyBUF_F_CONTIGUOUS) && !PyBuffer_IsContiguous(buffer, 'F')) ||
+        (asks(flags, PyBUF_ANY_CONTIGUOUS) && !PyBuffer_IsContiguous(buffer, 'A')))
+        return refuse("the tensor is not contiguous in the order asked for");
+    if (!asks(flags, PyBUF_STRIDES))
+        buffer->strides = NULL;
+    if (!asks(flags, PyBUF_ND)) {
+        buffer->shape = NULL;
+        buffer->ndim = 1;
+    }
+    return true;
+}
+
+/* torch.asarray() and torch.frombuffer() ask without strides, and then may write. */
+static bool choose_memory(struct loan *loan, tpier_tensor *tensor, int flags)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    bool copied;
+
+    if (info->read_only && info->nbytes && !asks(flags, PyBUF_STRIDES))
+        return !failed(shield(tensor, true, &loan->tensor, &copied));
+    loan->tensor = tpier_tensor_retain(tensor);
+    return true;
+}
+
+int view_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
+{
+    tpier_tensor *tensor = view_tensor(self);
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    struct loan *loan = NULL;
+
+    buffer->obj = NULL;
+    if (tensor && can_lend(info, flags)) {
+        loan = calloc(1, sizeof *loan + 2 * (size_t)info->ndim * sizeof *loan->dims);
+        if (!loan)
+            PyErr_NoMemory();
+    }
+    buffer->internal = loan;
+    if (loan && choose_memory(loan, tensor, flags) && describe(loan, buffer, flags)) {
+        buffer->readonly = info->read_only;
+        buffer->obj = Py_NewRef(self);
+    } else if (loan) {
+        view_release_buffer(self, buffer);
+    }
+    tpier_tensor_release(tensor);
+    return buffer->obj ? 0 : -1;
+}
+
+void view_release_buffer(PyObject *self, Py_buffer *buffer)
+{
+    struct loan *loan = buffer->internal;
+
+    (void)self;
+    tpier_tensor_release(loan->tensor);
+    free(loan);
+}

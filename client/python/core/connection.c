@@ -1,0 +1,349 @@
+#include "core.h"
+
+#include <unistd.h>
+
+struct connection {
+    PyObject ob_base;
+    tpier_connection *handle;
+    bool closed;
+};
+
+tpier_connection *connection_of(PyObject *connection)
+{
+    return ((struct connection *)connection)->handle;
+}
+
+/* Only the main thread handles signals. Another could be ended here, while Python shuts down. */
+static bool handle_signals(void *unused)
+{
+    (void)unused;
+    if (gettid() != getpid())
+        return false;
+
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    PyGILState_Release(state);
+    return raised;
+}
+
+static bool read_optional_text(PyObject *object, const char *what, const char **text)
+{
+    return object == Py_None || read_text(object, what, text);
+}
+
+/* Connection(socket, name, namespace, daemon_path, start). The two paths are bytes or None. */
+static PyObject *connect_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    tpier_connection_options options = { .size = sizeof options, .interrupted = handle_signals };
+    tpier_connection *handle = NULL;
+    PyObject *paths[2];
+    PyObject *name;
+    PyObject *key_space;
+    tpier_status status;
+    int start;
+
+    (void)keywords;
+    if (!PyArg_ParseTuple(arguments, "OOOOp", &paths[0], &name, &key_space, &paths[1], &start) ||
+        !read_optional_text(name, "name", &options.name) ||
+        !read_optional_text(key_space, "namespace", &options.key_space) ||
+        (paths[0] != Py_None && !PyArg_Parse(paths[0], "y", &options.socket)) ||
+        (paths[1] != Py_None && !PyArg_Parse(paths[1], "y", &options.daemon_path)))
+        return NULL;
+    options.never_start = !start;
+    WITHOUT_GIL(status, tpier_connection_open(&options, &handle));
+
+    struct connection *self =
+        failed(status) ? NULL : (struct connection *)PyType_GenericAlloc(type, 0);
+    if (self)
+        self->handle = handle;
+    else
+        tpier_connection_release(handle);
+    return (PyObject *)self;
+}
+
+static void dealloc(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+
+    tpier_connection_release(connection_of(self));
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *close_connection(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    ((struct connection *)self)->closed = true;
+    tpier_connection_close(connection_of(self));
+    Py_RETURN_NONE;
+}
+
+static PyObject *give_tensor(PyObject *self, tpier_status status, tpier_tensor *tensor)
+{
+    if (!failed(status))
+        return view_new(tensor_type, tensor, self);
+    tpier_tensor_release(tensor);
+    return NULL;
+}
+
+/* alloc(shape, dtype, device, zeroed) */
+static PyObject *alloc(PyObject *self, PyObject *arguments)
+{
+    tpier_alloc_options options = { .size = sizeof options };
+    tpier_tensor *tensor = NULL;
+    PyObject *given[3];
+    struct dims shape;
+    DLDataType dtype = { 0 };
+    tpier_status status;
+    int zeroed;
+
+    if (!PyArg_ParseTuple(arguments, "OOOp", &given[0], &given[1], &given[2], &zeroed) ||
+        !read_dims(given[0], "an extent", &shape) || !read_dtype(given[1], &dtype) ||
+        !read_device(given[2], &options.device))
+        return NULL;
+    options.zeroed = zeroed;
+    WITHOUT_GIL(status, tpier_tensor_alloc(connection_of(self), dtype, shape.count, shape.values,
+                                           &options, &tensor));
+    return give_tensor(self, status, tensor);
+}
+
+/* clone(view, device, dtype) */
+static PyObject *clone_view(PyObject *self, PyObject *arguments)
+{
+    tpier_clone_options options = { .size = sizeof options };
+    tpier_tensor *src = NULL;
+    tpier_tensor *tensor = NULL;
+    PyObject *given[3];
+    tpier_status status;
+
+    if (!PyArg_ParseTuple(arguments, "OOO", &given[0], &given[1], &given[2]) ||
+        !read_device(given[1], &options.device) || !read_dtype(given[2], &options.dtype) ||
+        !(src = view_tensor(given[0])))
+        return NULL;
+    WITHOUT_GIL(status, tpier_tensor_clone(connection_of(self), src, &options, &tensor));
+
+    PyObject *result = give_tensor(self, status, tensor);
+    tpier_tensor_release(src);
+    return result;
+}
+
+static bool read_version(PyObject *object, const char *what, uint64_t *version)
+{
+    int64_t value;
+
+    if (!read_integer(object, what, &value))
+        return false;
+    if (value < 0)
+        PyErr_Format(InvalidArgument, "%s cannot be negative", what);
+    *version = (uint64_t)value;
+    return value >= 0;
+}
+
+/* put(key, {name: view}, {key: value}, writable, if_version, ttl) */
+static PyObject *put(PyObject *self, PyObject *arguments)
+{
+    tpier_put_options options = { .size = sizeof options };
+    tpier_record *record = NULL;
+    PyObject *given[4];
+    const char *key;
+    uint64_t version = 0;
+    tpier_status status;
+    int writable;
+    long long ttl;
+
+    if (!PyArg_ParseTuple(arguments, "OO!O!pOL", &given[0], &PyDict_Type, &given[1], &PyDict_Type,
+                          &given[2], &writable, &given[3], &ttl) ||
+        !read_text(given[0], "a key", &key) ||
+        (given[3] != Py_None && !read_version(given[3], "if_version", &options.if_version)) ||
+        !(record = record_of(given[1], given[2])))
+        return NULL;
+    options.conditional = given[3] != Py_None;
+    options.writable = writable;
+    options.ttl = ttl;
+    WITHOUT_GIL(status, tpier_key_put(connection_of(self), key, record, &options, &version));
+
+    PyObject *result = failed(status) ? NULL : PyLong_FromUnsignedLongLong(version);
+    tpier_record_release(record);
+    return result;
+}
+
+/* get(key, newer_than, timeout) */
+static PyObject *get(PyObject *self, PyObject *arguments)
+{
+    tpier_get_options options = { .size = sizeof options };
+    tpier_record *record = NULL;
+    PyObject *given[2];
+    const char *key;
+    tpier_status status;
+    long long timeout;
+
+    if (!PyArg_ParseTuple(arguments, "OOL", &given[0], &given[1], &timeout) ||
+        !read_text(given[0], "a key", &key) ||
+        !read_version(given[1], "newer_than", &options.newer_than))
+        return NULL;
+    options.timeout = timeout;
+    WITHOUT_GIL(status, tpier_key_get(connection_of(self), key, &options, &record));
+
+    PyObject *result = failed(status) ? NULL : record_unpack(self, tpier_record_describe(record));
+    tpier_record_release(record);
+    return result;
+}
+
+static PyObject *delete_key(PyObject *self, PyObject *name)
+{
+    const char *key;
+    tpier_status status;
+
+    if (!read_text(name, "a key", &key))
+        return NULL;
+    WITHOUT_GIL(status, tpier_key_delete(connection_of(self), key));
+    return failed(status) ? NULL : Py_NewRef(Py_None);
+}
+
+struct listing {
+    PyObject *items;
+    bool first_only;
+};
+
+/* Takes `item`. Visitors run without the GIL, so they take it first. */
+static bool append_and_leave(struct listing *listing, PyObject *item, PyGILState_STATE state)
+{
+    bool added = item && PyList_Append(listing->items, item) == 0;
+
+    Py_XDECREF(item);
+    PyGILState_Release(state);
+    return added && !listing->first_only;
+}
+
+static bool visit_key(const tpier_key_info *key, void *listing)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+
+    return append_and_leave(listing, PyErr_Occurred() ? NULL : PyUnicode_FromString(key->key),
+                            state);
+}
+
+static bool visit_gpu(const tpier_gpu_info *gpu, void *listing)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+
+    return append_and_leave(listing, PyErr_Occurred() ? NULL : PyLong_FromLong(gpu->device_id),
+                            state);
+}
+
+static PyObject *give_listing(struct listing *listing, tpier_status status)
+{
+    if (failed(status))
+        Py_CLEAR(listing->items);
+    return listing->items;
+}
+
+/* keys(prefix, first_only) */
+static PyObject *keys(PyObject *self, PyObject *arguments)
+{
+    PyObject *given;
+    const char *prefix;
+    tpier_status status = TPIER_OK;
+    int first_only;
+
+    if (!PyArg_ParseTuple(arguments, "Op", &given, &first_only) ||
+        !read_text(given, "a key", &prefix))
+        return NULL;
+
+    struct listing listing = { PyList_New(0), first_only };
+    if (listing.items)
+        WITHOUT_GIL(status, tpier_key_list(connection_of(self), prefix, visit_key, &listing));
+    return give_listing(&listing, status);
+}
+
+static PyObject *gpus(PyObject *self, PyObject *unused)
+{
+    struct listing listing = { PyList_New(0), false };
+    tpier_status status = TPIER_OK;
+
+    (void)unused;
+    if (listing.items)
+        WITHOUT_GIL(status, tpier_connection_list_gpus(connection_of(self), visit_gpu, &listing));
+    return give_listing(&listing, status);
+}
+
+static PyObject *stats(PyObject *self, PyObject *unused)
+{
+    tpier_stats counters = { .size = sizeof counters };
+    tpier_status status;
+
+    (void)unused;
+    WITHOUT_GIL(status, tpier_connection_stats(connection_of(self), &counters));
+
+#define COUNTER(name)        \
+    {                        \
+#name, counters.name \
+    }
+    const struct {
+        const char *name;
+        uint64_t value;
+    } all[] = {
+        COUNTER(pid),
+        COUNTER(clients),
+        COUNTER(keys),
+        COUNTER(channels),
+        COUNTER(blocks),
+        COUNTER(host_bytes_used),
+        COUNTER(host_bytes_resident),
+        COUNTER(host_bytes_limit),
+        COUNTER(device_bytes_used),
+        COUNTER(device_bytes_reserved),
+        COUNTER(copies),
+        COUNTER(bytes_copied),
+    };
+    PyObject *dict = failed(status) ? NULL : PyDict_New();
+    for (size_t i = 0; dict && i < sizeof all / sizeof *all; i++)
+        dict_add(&dict, all[i].name, PyLong_FromUnsignedLongLong(all[i].value));
+    return dict;
+}
+
+static PyObject *get_socket(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyUnicode_DecodeFSDefault(tpier_connection_socket(connection_of(self)));
+}
+
+static PyObject *get_closed(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(((struct connection *)self)->closed);
+}
+
+static PyGetSetDef properties[] = {
+    { "socket", get_socket, NULL, NULL, NULL },
+    { "closed", get_closed, NULL, NULL, NULL },
+    { 0 },
+};
+
+static PyMethodDef methods[] = {
+    { "alloc", alloc, METH_VARARGS, NULL },
+    { "clone", clone_view, METH_VARARGS, NULL },
+    { "close", close_connection, METH_NOARGS, NULL },
+    { "delete", delete_key, METH_O, NULL },
+    { "get", get, METH_VARARGS, NULL },
+    { "gpus", gpus, METH_NOARGS, NULL },
+    { "keys", keys, METH_VARARGS, NULL },
+    { "put", put, METH_VARARGS, NULL },
+    { "stats", stats, METH_NOARGS, NULL },
+    { 0 },
+};
+
+static PyType_Slot slots[] = {
+    { Py_tp_new, connect_new },
+    { Py_tp_dealloc, dealloc },
+    { Py_tp_getset, properties },
+    { Py_tp_methods, methods },
+    { 0 },
+};
+
+PyType_Spec connection_spec = {
+    .name = "tensorpier._core.Connection",
+    .basicsize = sizeof(struct connection),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
+    .slots = slots,
+};

@@ -1,0 +1,109 @@
+/*
+ * tensorpier._core: libtpier for Python. What must be fast is here, and the rest is in Python.
+ *
+ * Another thread may release a view whenever the GIL is dropped or Python code runs, so every
+ * function takes a reference of its own to a view's tensor first.
+ */
+#pragma once
+
+#include <Python.h>
+#include <tpier.h>
+
+#if !defined(DLPACK_MAJOR_VERSION)
+#error "The Python module needs DLPack 1.1 or later"
+#endif
+
+#define WITHOUT_GIL(status, call)                     \
+    do {                                              \
+        PyThreadState *thread_ = PyEval_SaveThread(); \
+        (status) = (call);                            \
+        PyEval_RestoreThread(thread_);                \
+    } while (0)
+
+/* For method tables, whose entries all have one type. */
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* ---- errors.c */
+
+extern PyObject *InvalidArgument, *OutOfRange, *WrongType, *ExportError;
+
+bool errors_load(void);
+
+/* Whether a call failed, or a signal handler raised meanwhile. If so, an exception is set. */
+bool failed(tpier_status status);
+
+/* ---- arguments.c. Each sets an exception and returns false on failure. */
+
+struct dims {
+    int count;
+    int64_t values[TPIER_MAX_DIMS];
+};
+
+bool read_integer(PyObject *object, const char *what, int64_t *value);
+bool read_dims(PyObject *object, const char *what, struct dims *dims); /* a tuple, or one integer */
+bool read_text(PyObject *object, const char *what, const char **text); /* lives as `object` does */
+
+/* None leaves the output as it is. */
+bool read_dtype(PyObject *object, DLDataType *dtype);
+bool read_device(PyObject *object, DLDevice *device);
+
+/* ---- connection.c */
+
+extern PyType_Spec connection_spec;
+tpier_connection *connection_of(PyObject *connection);
+
+/* ---- record.c */
+
+/* Takes {name: view} and {key: value}. Gives NULL with an exception. */
+tpier_record *record_of(PyObject *views, PyObject *entries);
+
+/* Gives (version, {name: tensor}, {key: value}). */
+PyObject *record_unpack(PyObject *connection, const tpier_record_info *info);
+
+/* Takes `value`, which may be NULL. On failure it clears `*dict`. */
+void dict_add(PyObject **dict, const char *name, PyObject *value);
+
+/* ---- view.c */
+
+struct view {
+    PyObject ob_base;
+    tpier_tensor *tensor; /* NULL once released */
+    PyObject *connection; /* NULL for an import */
+};
+
+extern PyType_Spec view_spec;
+extern PyTypeObject *view_type;
+extern PyTypeObject *tensor_type; /* the subclass that users get */
+
+/* Takes `tensor`, on failure too. */
+PyObject *view_new(PyTypeObject *type, tpier_tensor *tensor, PyObject *connection);
+
+/* A new reference to its tensor; or NULL, with an exception, if it is no view or was released. */
+tpier_tensor *view_tensor(PyObject *object);
+
+/* Ends a call that made `derived` from `source`'s tensor. Releases that tensor. */
+PyObject *view_derive(PyObject *source, tpier_tensor *tensor, tpier_status status,
+                      tpier_tensor *derived);
+
+/* ---- indexing.c */
+
+PyObject *view_subscript(PyObject *self, PyObject *key);
+
+/* ---- export.c */
+
+bool export_init(void);
+PyObject *view_dlpack(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
+                      PyObject *names);
+
+/* A stand-in for a read-only host tensor, for a consumer that may write to it anyway. */
+tpier_status shield(tpier_tensor *tensor, bool may_copy, tpier_tensor **shielded, bool *copied);
+
+/* ---- buffer.c */
+
+int view_get_buffer(PyObject *self, Py_buffer *buffer, int flags);
+void view_release_buffer(PyObject *self, Py_buffer *buffer);
+
+/* ---- import.c */
+
+PyObject *from_capsule(PyObject *module, PyObject *capsule);
+PyObject *from_buffer(PyObject *module, PyObject *arguments);

@@ -1,0 +1,293 @@
+/*
+ * __dlpack__. Consumers cannot be trusted with everything that a tensor may be: PyTorch aborts on
+ * a negative stride and ignores the read-only flag, and JAX never sees that flag. So some tensors
+ * are exported through a stand-in. No deleter touches Python, so any may run at any time.
+ */
+#include "core.h"
+
+enum {
+    COPIED_BELOW = 64 << 10, /* a mapping costs more than copying this */
+    ALIGNMENT = 256,
+};
+
+enum keyword {
+    STREAM,
+    MAX_VERSION,
+    DL_DEVICE,
+    COPY,
+    KEYWORDS
+};
+
+static PyObject *keyword_names[KEYWORDS];
+
+struct request {
+    bool versioned;
+    bool moves; /* to `device`, which is not the tensor's */
+    DLDevice device;
+    enum {
+        COPY_IF_NEEDED,
+        COPY_NEVER,
+        COPY_ALWAYS
+    } copy;
+};
+
+bool export_init(void)
+{
+    static const char *const names[KEYWORDS] = { "stream", "max_version", "dl_device", "copy" };
+
+    for (int i = 0; i < KEYWORDS; i++)
+        if (!(keyword_names[i] = PyUnicode_InternFromString(names[i])))
+            return false;
+    return true;
+}
+
+static enum keyword find_keyword(PyObject *name)
+{
+    for (int i = 0; i < KEYWORDS; i++)
+        if (name == keyword_names[i])
+            return i;
+    for (int i = 0; i < KEYWORDS; i++)
+        if (PyUnicode_Compare(name, keyword_names[i]) == 0)
+            return i;
+    return KEYWORDS;
+}
+
+static bool read_pair(PyObject *object, const char *what, int64_t pair[2])
+{
+    if (!PyTuple_Check(object) || PyTuple_Size(object) != 2) {
+        PyErr_Format(WrongType, "%s must be a tuple of two integers", what);
+        return false;
+    }
+    return read_integer(PyTuple_GetItem(object, 0), what, &pair[0]) &&
+           read_integer(PyTuple_GetItem(object, 1), what, &pair[1]);
+}
+
+static bool read_target(PyObject *object, const tpier_tensor *tensor, struct request *request)
+{
+    int64_t pair[2];
+
+    if (!read_pair(object, "dl_device", pair))
+        return false;
+
+    bool to_host = pair[0] == kDLCPU && pair[1] == 0;
+    if (!to_host && (pair[0] != kDLCUDA || pair[1] < 0 || pair[1] > INT32_MAX)) {
+        PyErr_Format(ExportError, "cannot export to the DLPack device %R", object);
+        return false;
+    }
+    request->moves = request->device.device_type != pair[0] ||
+                     (!to_host && tpier_tensor_device(tensor).device_id != pair[1]);
+    request->device = (DLDevice){ (DLDeviceType)pair[0], (int32_t)pair[1] };
+    return true;
+}
+
+/* What the daemon hands out is finished, so there is nothing for a consumer's stream to wait for.
+ */
+static bool check_stream(PyObject *object, bool on_host)
+{
+    int64_t stream;
+
+    if (!read_integer(object, "stream", &stream))
+        return false;
+    if (on_host || stream == 0 || stream < -1)
+        PyErr_SetString(InvalidArgument, on_host
+                                             ? "stream must be None on the CPU"
+                                             : "stream must be None, -1, 1, 2 or a CUDA stream");
+    return !PyErr_Occurred();
+}
+
+static bool read_request(PyObject *const *values, PyObject *names, const tpier_tensor *tensor,
+                         struct request *request)
+{
+    PyObject *given[KEYWORDS] = { Py_None, Py_None, Py_None, Py_None };
+    int64_t version[2] = { 0, 0 };
+
+    for (Py_ssize_t i = names ? PyTuple_Size(names) : 0; i-- > 0;) {
+        enum keyword keyword = find_keyword(PyTuple_GetItem(names, i));
+
+        if (keyword == KEYWORDS) {
+            PyErr_Format(WrongType, "__dlpack__() has no argument %R", PyTuple_GetItem(names, i));
+            return false;
+        }
+        given[keyword] = values[i];
+    }
+
+    *request = (struct request){ .device.device_type = tpier_tensor_describe(tensor)->device_type };
+    if (given[COPY] != Py_None) {
+        int always = PyObject_IsTrue(given[COPY]);
+
+        if (always < 0)
+            return false;
+        request->copy = always ? COPY_ALWAYS : COPY_NEVER;
+    }
+    if (given[MAX_VERSION] != Py_None && !read_pair(given[MAX_VERSION], "max_version", version))
+        return false;
+    request->versioned = version[0] >= 1;
+    return (given[DL_DEVICE] == Py_None || read_target(given[DL_DEVICE], tensor, request)) &&
+           (given[STREAM] == Py_None ||
+            check_stream(given[STREAM], request->device.device_type == kDLCPU));
+}
+
+/* In this process's own memory, so it needs neither the daemon nor room in the store. */
+static tpier_status copy_privately(const tpier_tensor *tensor, tpier_tensor **copy)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    void *memory = aligned_alloc(ALIGNMENT, (info->nbytes / ALIGNMENT + 1) * ALIGNMENT);
+    DLTensor layout = {
+        memory, { kDLCPU, 0 }, info->ndim, info->dtype, (int64_t *)info->shape, NULL, 0
+    };
+
+    if (!memory) {
+        PyErr_NoMemory();
+        return TPIER_ERR_NO_MEMORY;
+    }
+
+    tpier_status status = tpier_tensor_import(
+        &layout, TPIER_OPTIONS(tpier_import_options, .deleter = free, .context = memory), copy);
+    if (status)
+        free(memory);
+    else if (info->nbytes < COPIED_BELOW)
+        status = tpier_tensor_copy(*copy, tensor, NULL);
+    else
+        WITHOUT_GIL(status, tpier_tensor_copy(*copy, tensor, NULL));
+    return status;
+}
+
+tpier_status shield(tpier_tensor *tensor, bool may_copy, tpier_tensor **shielded, bool *copied)
+{
+    tpier_status status = TPIER_ERR_LIMIT;
+
+    if (!may_copy || tpier_tensor_describe(tensor)->nbytes >= COPIED_BELOW)
+        status = tpier_tensor_copy_on_write(tensor, shielded);
+    *copied = status && may_copy;
+    return *copied ? copy_privately(tensor, shielded) : status;
+}
+
+/* Why a consumer could crash on the tensor as it is, or NULL. */
+static const char *hazard_of(const tpier_tensor_info *info)
+{
+    /* A complex number is aligned as its parts are. */
+    const unsigned alignment = info->dtype.bits / (info->dtype.code == kDLComplex ? 16 : 8);
+
+    if (!info->nbytes)
+        return NULL;
+    for (int i = 0; i < info->ndim; i++)
+        if (info->strides[i] < 0 && info->shape[i] > 1)
+            return "it has a negative stride";
+    return alignment > 1 && info->byte_offset % alignment ? "its elements are misaligned" : NULL;
+}
+
+/* Replaces a tensor by one whose negative strides, which mean nothing by now, are 1. */
+static tpier_status tidy_strides(tpier_tensor **tensor)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(*tensor);
+    int64_t strides[TPIER_MAX_DIMS];
+    tpier_tensor *untidy = *tensor;
+    bool tidy = true;
+
+    for (int i = 0; i < info->ndim; i++) {
+        strides[i] = info->strides[i] < 0 ? 1 : info->strides[i];
+        tidy &= info->strides[i] >= 0;
+    }
+
+    tpier_status status =
+        tidy ? TPIER_OK
+             : tpier_tensor_as_strided(untidy, info->ndim, info->shape, strides, 0, tensor);
+    if (!tidy && !status)
+        tpier_tensor_release(untidy);
+    return status;
+}
+
+static tpier_status copy_for(PyObject *self, const tpier_tensor *tensor,
+                             const struct request *request, tpier_tensor **copy)
+{
+    PyObject *connection = ((struct view *)self)->connection;
+    tpier_clone_options options = { .size = sizeof options };
+    tpier_status status;
+
+    if (!request->moves && request->device.device_type == kDLCPU)
+        return copy_privately(tensor, copy);
+    if (request->moves)
+        options.device = request->device;
+    WITHOUT_GIL(status, tpier_tensor_clone(connection ? connection_of(connection) : NULL, tensor,
+                                           &options, copy));
+    return status;
+}
+
+/* Gives the tensor to export, even on failure, and its flags. */
+static tpier_status choose_export(PyObject *self, tpier_tensor *tensor,
+                                  const struct request *request, tpier_tensor **chosen,
+                                  uint64_t *flags)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    const char *need = request->moves ? "it is on another device" : hazard_of(info);
+    bool copied = need || request->copy == COPY_ALWAYS;
+    tpier_status status = TPIER_OK;
+
+    if (need && request->copy == COPY_NEVER) {
+        PyErr_Format(ExportError, "this tensor cannot be exported with copy=False, as %s", need);
+        return TPIER_ERR_UNSUPPORTED;
+    }
+    if (copied)
+        status = copy_for(self, tensor, request, chosen);
+    else if (info->read_only && info->device_type == kDLCPU && info->nbytes)
+        status = shield(tensor, request->copy != COPY_NEVER, chosen, &copied);
+    else
+        *chosen = tpier_tensor_retain(tensor);
+
+    *flags = copied ? DLPACK_FLAG_BITMASK_IS_COPIED : 0;
+    if (info->read_only && request->copy != COPY_ALWAYS)
+        *flags |= DLPACK_FLAG_BITMASK_READ_ONLY;
+    return status ? status : tidy_strides(chosen);
+}
+
+/* A consumer renames the capsule when it takes the tensor over. */
+static void destroy_capsule(PyObject *capsule)
+{
+    if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+        DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+
+        managed->deleter(managed);
+    } else if (PyCapsule_IsValid(capsule, "dltensor")) {
+        DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
+
+        managed->deleter(managed);
+    }
+}
+
+static tpier_status wrap(tpier_tensor *tensor, bool versioned, uint64_t flags, PyObject **capsule)
+{
+    DLManagedTensorVersioned *current = NULL;
+    DLManagedTensor *legacy = NULL;
+    tpier_status status = versioned ? tpier_tensor_export_versioned(tensor, flags, &current)
+                                    : tpier_tensor_export_managed(tensor, &legacy);
+
+    if (current && !(*capsule = PyCapsule_New(current, "dltensor_versioned", destroy_capsule)))
+        current->deleter(current);
+    if (legacy && !(*capsule = PyCapsule_New(legacy, "dltensor", destroy_capsule)))
+        legacy->deleter(legacy);
+    return status;
+}
+
+PyObject *view_dlpack(PyObject *self, PyObject *const *arguments, Py_ssize_t count, PyObject *names)
+{
+    if (count)
+        return PyErr_Format(WrongType, "__dlpack__() takes only keyword arguments");
+
+    tpier_tensor *tensor = view_tensor(self);
+    tpier_tensor *chosen = NULL;
+    PyObject *capsule = NULL;
+    struct request request;
+    uint64_t flags = 0;
+
+    if (tensor && read_request(arguments, names, tensor, &request)) {
+        tpier_status status = choose_export(self, tensor, &request, &chosen, &flags);
+
+        if (!status && !PyErr_Occurred())
+            status = wrap(chosen, request.versioned, flags, &capsule);
+        if (status && !PyErr_Occurred())
+            PyErr_SetString(ExportError, tpier_last_error());
+    }
+    tpier_tensor_release(chosen);
+    tpier_tensor_release(tensor);
+    return capsule;
+}

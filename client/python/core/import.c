@@ -1,0 +1,105 @@
+/* Other libraries' memory, as views that last for one call of the package. */
+#include "core.h"
+
+PyObject *from_capsule(PyObject *module, PyObject *capsule)
+{
+    tpier_tensor *tensor = NULL;
+    tpier_status status;
+
+    (void)module;
+    if (!PyCapsule_CheckExact(capsule))
+        return PyErr_Format(WrongType, "__dlpack__() gave %.80R, which is not a capsule", capsule);
+
+    /* The capsule is marked first, since a deleter that runs at once could free it. */
+    const bool versioned = PyCapsule_IsValid(capsule, "dltensor_versioned");
+    const char *name = versioned ? "dltensor_versioned" : "dltensor";
+    if (!PyCapsule_IsValid(capsule, name))
+        return PyErr_Format(ExportError, "%R is not a DLPack capsule, or has been used already",
+                            capsule);
+
+    void *managed = PyCapsule_GetPointer(capsule, name);
+    PyCapsule_SetName(capsule, versioned ? "used_dltensor_versioned" : "used_dltensor");
+    status = versioned ? tpier_tensor_import_versioned(managed, &tensor)
+                       : tpier_tensor_import_managed(managed, &tensor);
+    if (!status)
+        return view_new(view_type, tensor, NULL);
+    PyCapsule_SetName(capsule, name);
+    failed(status);
+    return NULL;
+}
+
+static void return_buffer(void *buffer)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+
+    PyBuffer_Release(buffer);
+    PyGILState_Release(state);
+    free(buffer);
+}
+
+static bool read_layout(const Py_buffer *buffer, DLTensor *layout)
+{
+    if (buffer->ndim > TPIER_MAX_DIMS ||
+        8 * buffer->itemsize != (Py_ssize_t)layout->dtype.bits * layout->dtype.lanes) {
+        PyErr_Format(ExportError, "cannot take a buffer of %d dimensions and %zd-byte items",
+                     buffer->ndim, buffer->itemsize);
+        return false;
+    }
+    layout->ndim = buffer->ndim;
+    if (!buffer->strides)
+        layout->strides = NULL;
+    for (int i = 0; i < buffer->ndim; i++) {
+        layout->shape[i] = buffer->shape[i];
+        if (!layout->strides)
+            continue;
+        layout->strides[i] = buffer->strides[i] / buffer->itemsize;
+        if (buffer->strides[i] % buffer->itemsize && buffer->shape[i] > 1 && buffer->len) {
+            PyErr_SetString(ExportError, "the buffer's strides are not whole elements");
+            return false;
+        }
+    }
+    return true;
+}
+
+/* from_buffer(object, dtype, shape): with a shape, its bytes are taken as row-major. */
+PyObject *from_buffer(PyObject *module, PyObject *arguments)
+{
+    PyObject *object;
+    PyObject *dtype;
+    PyObject *extents;
+    struct dims shape = { 0 };
+    int64_t strides[TPIER_MAX_DIMS];
+    DLTensor layout = { .device.device_type = kDLCPU, .shape = shape.values };
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "OOO", &object, &dtype, &extents) ||
+        !read_dtype(dtype, &layout.dtype) ||
+        (extents != Py_None && !read_dims(extents, "an extent", &shape)))
+        return NULL;
+
+    const bool raw = extents != Py_None;
+    Py_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return PyErr_NoMemory();
+    if (PyObject_GetBuffer(object, buffer, raw ? PyBUF_SIMPLE : PyBUF_RECORDS_RO) < 0) {
+        free(buffer);
+        return NULL;
+    }
+
+    const uint64_t size = (uint64_t)buffer->len;
+    tpier_import_options options = { sizeof options, return_buffer, buffer, buffer->readonly };
+    tpier_tensor *tensor = NULL;
+    layout.data = buffer->buf;
+    layout.ndim = shape.count;
+    layout.strides = raw ? NULL : strides;
+    if (!(raw || read_layout(buffer, &layout)) ||
+        failed(tpier_tensor_import(&layout, &options, &tensor))) {
+        return_buffer(buffer);
+        return NULL;
+    }
+    if (tpier_tensor_describe(tensor)->nbytes == size)
+        return view_new(view_type, tensor, NULL);
+    tpier_tensor_release(tensor);
+    return PyErr_Format(InvalidArgument, "%llu bytes do not fit that shape and dtype",
+                        (unsigned long long)size);
+}

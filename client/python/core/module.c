@@ -1,0 +1,79 @@
+#include "core.h"
+
+static PyObject *copy(PyObject *module, PyObject *arguments)
+{
+    PyObject *dst_view;
+    PyObject *src_view;
+    tpier_status status = TPIER_OK;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "OO", &dst_view, &src_view))
+        return NULL;
+
+    tpier_tensor *dst = view_tensor(dst_view);
+    tpier_tensor *src = dst ? view_tensor(src_view) : NULL;
+    if (src)
+        WITHOUT_GIL(status, tpier_tensor_copy(dst, src, NULL));
+
+    PyObject *result = failed(status) ? NULL : Py_NewRef(Py_None);
+    tpier_tensor_release(src);
+    tpier_tensor_release(dst);
+    return result;
+}
+
+static PyObject *canonical_dtype(PyObject *module, PyObject *name)
+{
+    char text[TPIER_DTYPE_NAME_SIZE];
+    DLDataType dtype = { 0 };
+
+    (void)module;
+    return read_dtype(name, &dtype) ? PyUnicode_FromString(tpier_dtype_format(dtype, text)) : NULL;
+}
+
+static PyObject *set_tensor_type(PyObject *module, PyObject *type)
+{
+    (void)module;
+    if (!PyType_Check(type) || !PyType_IsSubtype((PyTypeObject *)type, view_type))
+        return PyErr_Format(WrongType, "%R is not a subclass of View", type);
+    tensor_type = (PyTypeObject *)Py_NewRef(type);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    { "canonical_dtype", canonical_dtype, METH_O, NULL },
+    { "copy", copy, METH_VARARGS, NULL },
+    { "from_buffer", from_buffer, METH_VARARGS, NULL },
+    { "from_capsule", from_capsule, METH_O, NULL },
+    { "set_tensor_type", set_tensor_type, METH_O, NULL },
+    { 0 },
+};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "tensorpier._core",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+/* The reference that this returns is kept for good. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
+{
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+PyMODINIT_FUNC PyInit__core(void);
+PyMODINIT_FUNC PyInit__core(void)
+{
+    PyObject *module = errors_load() && export_init() ? PyModule_Create(&definition) : NULL;
+
+    if (!module)
+        return NULL;
+    tensor_type = view_type = add_type(module, &view_spec);
+    if (view_type && add_type(module, &connection_spec) &&
+        PyModule_AddStringConstant(module, "version", tpier_version()) == 0)
+        return module;
+    Py_DECREF(module);
+    return NULL;
+}

@@ -1,0 +1,318 @@
+#include "core.h"
+
+#include <limits.h>
+
+PyTypeObject *view_type;
+PyTypeObject *tensor_type;
+
+PyObject *view_new(PyTypeObject *type, tpier_tensor *tensor, PyObject *connection)
+{
+    /* Allocating may run the collector, and so any code: the connection is taken first. */
+    Py_XINCREF(connection);
+
+    struct view *view = (struct view *)PyType_GenericAlloc(type, 0);
+    if (!view) {
+        tpier_tensor_release(tensor);
+        Py_XDECREF(connection);
+        return NULL;
+    }
+    view->tensor = tensor;
+    view->connection = connection;
+    return (PyObject *)view;
+}
+
+tpier_tensor *view_tensor(PyObject *object)
+{
+    if (Py_TYPE(object) != tensor_type && !PyObject_TypeCheck(object, view_type))
+        PyErr_SetString(WrongType, "a tensor is needed");
+    else if (!((struct view *)object)->tensor)
+        PyErr_SetString(InvalidArgument, "the tensor has been released");
+    else
+        return tpier_tensor_retain(((struct view *)object)->tensor);
+    return NULL;
+}
+
+PyObject *view_derive(PyObject *source, tpier_tensor *tensor, tpier_status status,
+                      tpier_tensor *derived)
+{
+    PyObject *result = NULL;
+
+    if (derived)
+        result = view_new(Py_TYPE(source), derived, ((struct view *)source)->connection);
+    else
+        failed(status);
+    tpier_tensor_release(tensor);
+    return result;
+}
+
+static PyObject *release(PyObject *self, PyObject *unused)
+{
+    struct view *view = (struct view *)self;
+    tpier_tensor *tensor = view->tensor;
+
+    (void)unused;
+    view->tensor = NULL;
+    tpier_tensor_release(tensor);
+    Py_RETURN_NONE;
+}
+
+static void dealloc(PyObject *self)
+{
+    struct view *view = (struct view *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    freefunc free_object = PyType_GetSlot(type, Py_tp_free);
+
+    tpier_tensor_release(view->tensor);
+    Py_XDECREF(view->connection);
+    free_object(self);
+    Py_DECREF(type);
+}
+
+static PyObject *permute(PyObject *self, PyObject *order)
+{
+    tpier_tensor *tensor = NULL;
+    tpier_tensor *view = NULL;
+    struct dims given = { 0 };
+    int axes[TPIER_MAX_DIMS];
+
+    if ((order != Py_None && !read_dims(order, "an axis", &given)) || !(tensor = view_tensor(self)))
+        return NULL;
+    for (int i = 0; i < given.count; i++)
+        axes[i] = given.values[i] == (int)given.values[i] ? (int)given.values[i] : INT_MAX;
+
+    tpier_status status =
+        tpier_tensor_permute(tensor, given.count, order == Py_None ? NULL : axes, &view);
+    return view_derive(self, tensor, status, view);
+}
+
+static PyObject *with_shape(PyObject *self, PyObject *extents,
+                            tpier_status (*make)(const tpier_tensor *, int, const int64_t *,
+                                                 tpier_tensor **))
+{
+    tpier_tensor *tensor = NULL;
+    tpier_tensor *view = NULL;
+    struct dims shape;
+
+    if (!read_dims(extents, "an extent", &shape) || !(tensor = view_tensor(self)))
+        return NULL;
+
+    tpier_status status = make(tensor, shape.count, shape.values, &view);
+    return view_derive(self, tensor, status, view);
+}
+
+static PyObject *reshape(PyObject *self, PyObject *extents)
+{
+    return with_shape(self, extents, tpier_tensor_reshape);
+}
+
+static PyObject *broadcast(PyObject *self, PyObject *extents)
+{
+    return with_shape(self, extents, tpier_tensor_broadcast);
+}
+
+static PyObject *as_strided(PyObject *self, PyObject *arguments)
+{
+    PyObject *given[3];
+    tpier_tensor *tensor = NULL;
+    tpier_tensor *view = NULL;
+    struct dims shape;
+    struct dims strides;
+    int64_t offset;
+
+    if (!PyArg_ParseTuple(arguments, "OOO", &given[0], &given[1], &given[2]) ||
+        !read_dims(given[0], "an extent", &shape) || !read_dims(given[1], "a stride", &strides) ||
+        !read_integer(given[2], "offset", &offset))
+        return NULL;
+    if (shape.count != strides.count)
+        return PyErr_Format(InvalidArgument, "%d strides do not fit %d dimensions", strides.count,
+                            shape.count);
+    if (!(tensor = view_tensor(self)))
+        return NULL;
+
+    tpier_status status =
+        tpier_tensor_as_strided(tensor, shape.count, shape.values, strides.values, offset, &view);
+    return view_derive(self, tensor, status, view);
+}
+
+static PyObject *reinterpret(PyObject *self, PyObject *name)
+{
+    tpier_tensor *tensor = NULL;
+    tpier_tensor *view = NULL;
+    DLDataType dtype = { 0 };
+
+    if (!read_dtype(name, &dtype) || !(tensor = view_tensor(self)))
+        return NULL;
+
+    tpier_status status = tpier_tensor_reinterpret(tensor, dtype, &view);
+    return view_derive(self, tensor, status, view);
+}
+
+static PyObject *tuple_of(const int64_t *values, int count)
+{
+    PyObject *tuple = PyTuple_New(count);
+
+    for (int i = 0; tuple && i < count; i++) {
+        PyObject *item = PyLong_FromLongLong(values[i]);
+
+        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+/* The first use of a GPU may take seconds. */
+static DLDevice device_of(const tpier_tensor *tensor)
+{
+    DLDevice device = { kDLCPU, 0 };
+
+    if (tpier_tensor_describe(tensor)->device_type != kDLCPU)
+        WITHOUT_GIL(device, tpier_tensor_device(tensor));
+    return device;
+}
+
+static PyObject *device_name(DLDevice device)
+{
+    if (device.device_type == kDLCPU)
+        return PyUnicode_FromString("cpu");
+    return PyUnicode_FromFormat(device.device_id < 0 ? "cuda" : "cuda:%d", device.device_id);
+}
+
+static PyObject *data_pointer(const tpier_tensor *tensor)
+{
+    void *data = NULL;
+    tpier_status status;
+
+    WITHOUT_GIL(status, tpier_tensor_data(tensor, &data));
+    return failed(status) ? NULL : PyLong_FromVoidPtr(data);
+}
+
+enum property {
+    SHAPE,
+    STRIDES,
+    NDIM,
+    DTYPE,
+    DEVICE,
+    BYTE_OFFSET,
+    DATA_PTR,
+    NBYTES,
+    READONLY,
+    CONTIGUOUS,
+    SHARED,
+    ON_HOST
+};
+
+static PyObject *property_of(const tpier_tensor *tensor, enum property property)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    char name[TPIER_DTYPE_NAME_SIZE];
+
+    switch (property) {
+    case SHAPE:
+        return tuple_of(info->shape, info->ndim);
+    case STRIDES:
+        return tuple_of(info->strides, info->ndim);
+    case NDIM:
+        return PyLong_FromLong(info->ndim);
+    case DTYPE:
+        return PyUnicode_FromString(tpier_dtype_format(info->dtype, name));
+    case DEVICE:
+        return device_name(device_of(tensor));
+    case BYTE_OFFSET:
+        return PyLong_FromUnsignedLongLong(info->byte_offset);
+    case DATA_PTR:
+        return data_pointer(tensor);
+    case NBYTES:
+        return PyLong_FromUnsignedLongLong(info->nbytes);
+    case READONLY:
+        return PyBool_FromLong(info->read_only);
+    case CONTIGUOUS:
+        return PyBool_FromLong(info->contiguous);
+    case SHARED:
+        return PyBool_FromLong(info->shared);
+    default:
+        return PyBool_FromLong(info->device_type == kDLCPU);
+    }
+}
+
+static PyObject *get_property(PyObject *self, void *property)
+{
+    tpier_tensor *tensor = view_tensor(self);
+    PyObject *value = tensor ? property_of(tensor, (enum property)(uintptr_t)property) : NULL;
+
+    tpier_tensor_release(tensor);
+    return value;
+}
+
+static PyObject *get_connection(PyObject *self, void *unused)
+{
+    PyObject *connection = ((struct view *)self)->connection;
+
+    (void)unused;
+    return Py_NewRef(connection ? connection : Py_None);
+}
+
+static PyObject *dlpack_device(PyObject *self, PyObject *unused)
+{
+    tpier_tensor *tensor = view_tensor(self);
+
+    (void)unused;
+    if (!tensor)
+        return NULL;
+
+    DLDevice device = device_of(tensor);
+    tpier_tensor_release(tensor);
+    return Py_BuildValue("ii", (int)device.device_type, device.device_id);
+}
+
+#define PROPERTY(name, property, doc)                                \
+    {                                                                \
+        name, get_property, NULL, doc, (void *)(uintptr_t)(property) \
+    }
+
+static PyGetSetDef properties[] = {
+    PROPERTY("shape", SHAPE, NULL),
+    PROPERTY("strides", STRIDES, "In elements. They may be negative or zero."),
+    PROPERTY("ndim", NDIM, NULL),
+    PROPERTY("dtype", DTYPE, "A name, such as 'bfloat16'."),
+    PROPERTY("device", DEVICE,
+             "'cpu', 'cuda:N', or 'cuda' for a GPU that this process cannot see."),
+    PROPERTY("byte_offset", BYTE_OFFSET, "Of the first element, from the start of its block."),
+    PROPERTY("data_ptr", DATA_PTR, "The address of the first element, or 0 if there is none."),
+    PROPERTY("nbytes", NBYTES, "The size of the elements, were they packed."),
+    PROPERTY("readonly", READONLY, NULL),
+    PROPERTY("_contiguous", CONTIGUOUS, NULL),
+    PROPERTY("_shared", SHARED, NULL),
+    PROPERTY("_on_host", ON_HOST, NULL),
+    { "_connection", get_connection, NULL, NULL, NULL },
+    { 0 },
+};
+
+static PyMethodDef methods[] = {
+    { "release", release, METH_NOARGS,
+      "Lets go of the memory now. Views and exports made earlier keep it." },
+    { "__dlpack__", METHOD(view_dlpack), METH_FASTCALL | METH_KEYWORDS, NULL },
+    { "__dlpack_device__", dlpack_device, METH_NOARGS, NULL },
+    { "_permute", permute, METH_O, NULL },
+    { "_reshape", reshape, METH_O, NULL },
+    { "_broadcast", broadcast, METH_O, NULL },
+    { "_as_strided", as_strided, METH_VARARGS, NULL },
+    { "_reinterpret", reinterpret, METH_O, NULL },
+    { 0 },
+};
+
+static PyType_Slot slots[] = {
+    { Py_tp_dealloc, dealloc },
+    { Py_tp_getset, properties },
+    { Py_tp_methods, methods },
+    { Py_mp_subscript, view_subscript },
+    { Py_bf_getbuffer, view_get_buffer },
+    { Py_bf_releasebuffer, view_release_buffer },
+    { 0 },
+};
+
+PyType_Spec view_spec = {
+    .name = "tensorpier._core.View",
+    .basicsize = sizeof(struct view),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};

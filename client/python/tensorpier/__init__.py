@@ -1,0 +1,50 @@
+"""Exchange DLPack tensors between processes without copying. Start with `connect()`."""
+
+from tensorpier import _core, _pickling
+from tensorpier._errors import (
+    Conflict,
+    DeviceError,
+    Disconnected,
+    Error,
+    ExportError,
+    InvalidArgument,
+    NotFound,
+    OutOfMemory,
+    OutOfRange,
+    PermissionDenied,
+    ReadOnly,
+    Unsupported,
+    WrongType,
+)
+from tensorpier._names import DeviceType
+from tensorpier._pier import Pier, Record, connect
+from tensorpier._tensor import Tensor
+
+__version__ = _core.version
+__all__ = [
+    "Conflict",
+    "DeviceError",
+    "DeviceType",
+    "Disconnected",
+    "Error",
+    "ExportError",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfMemory",
+    "OutOfRange",
+    "PermissionDenied",
+    "Pier",
+    "ReadOnly",
+    "Record",
+    "Tensor",
+    "Unsupported",
+    "WrongType",
+    "connect",
+]
+
+# Tracebacks and pickles then name these as users do.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
+_core.set_tensor_type(Tensor)
+_pickling.register()

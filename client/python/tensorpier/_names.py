@@ -1,0 +1,91 @@
+"""Dtypes, devices, shapes and times, as users and frameworks spell them."""
+
+import enum
+import math
+import numbers
+import sys
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, TypeAlias
+
+from tensorpier import _core
+from tensorpier._errors import InvalidArgument, Unsupported, WrongType
+
+Dims: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+
+FOREVER = -1
+_BUILT_IN_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+class DeviceType(enum.IntEnum):
+    """DLPack's `DLDeviceType`. Tensors lie on `CPU` or `CUDA`."""
+
+    CPU = 1
+    CUDA = 2
+    CUDA_HOST = 3
+    OPENCL = 4
+    VULKAN = 7
+    METAL = 8
+    VPI = 9
+    ROCM = 10
+    ROCM_HOST = 11
+    EXT_DEV = 12
+    CUDA_MANAGED = 13
+    ONE_API = 14
+    WEBGPU = 15
+    HEXAGON = 16
+    MAIA = 17
+    TRN = 18
+
+
+def is_from(value: object, module: str, name: str) -> bool:
+    """isinstance() for a library's class, without importing the library."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, str):
+        return _core.canonical_dtype(dtype)
+    if isinstance(dtype, type) and dtype in _BUILT_IN_DTYPES:
+        return _BUILT_IN_DTYPES[dtype]
+    if is_from(dtype, "torch", "dtype"):
+        return _core.canonical_dtype(str(dtype).removeprefix("torch."))
+    if isinstance(dtype, type) and "numpy" in sys.modules:
+        dtype = sys.modules["numpy"].dtype(dtype)
+    if not is_from(dtype, "numpy", "dtype"):
+        raise WrongType(f"a dtype is a name, or NumPy's or PyTorch's, and not {dtype!r}")
+    if not dtype.isnative or dtype.char in "gG":
+        raise Unsupported(f"NumPy's dtype {dtype.str!r} has no equal in DLPack")
+    return _core.canonical_dtype(dtype.name)
+
+
+def device_name(device: Any) -> str | None:
+    if device is None:
+        return None
+    if not isinstance(device, str) and not is_from(device, "torch", "device"):
+        raise WrongType(f"a device is 'cpu', 'cuda:N' or PyTorch's, and not {device!r}")
+    return "cuda:0" if str(device) == "cuda" else str(device)
+
+
+def dims(values: Any) -> tuple[SupportsIndex, ...]:
+    """Takes one integer, or any sequence of them."""
+    try:
+        return tuple(values)
+    except TypeError:
+        return (values,)
+
+
+def spread_dims(arguments: tuple[Dims, ...]) -> tuple[SupportsIndex, ...]:
+    """Takes both f(2, 3) and f((2, 3))."""
+    return dims(arguments[0] if len(arguments) == 1 else arguments)
+
+
+def nanoseconds(seconds: object, what: str) -> int:
+    if seconds is None:
+        return FOREVER
+    if not isinstance(seconds, int | float | numbers.Real):
+        raise WrongType(f"{what} is a number of seconds or None, and not {seconds!r}")
+    seconds = float(seconds)
+    if not seconds >= 0:
+        raise InvalidArgument(f"{what} cannot be {seconds}")
+    return math.ceil(seconds * 1e9) if seconds < 9e9 else FOREVER

@@ -1,0 +1,83 @@
+"""A plain pickle holds a tensor's values. Through multiprocessing, it travels as a handle.
+
+A handle is a key with a ttl, which whoever opens it deletes. So it needs nothing of its sender.
+"""
+
+import contextlib
+import copyreg
+import os
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+from tensorpier import _core
+from tensorpier._daemon import open_connection
+from tensorpier._errors import Disconnected, InvalidArgument, NotFound
+from tensorpier._names import nanoseconds
+from tensorpier._tensor import Tensor
+
+HANDLE_PREFIX = "tensorpier/handles/"
+
+Result = TypeVar("Result")
+
+# The user's own connections may be closed, or have a namespace. None is the default daemon.
+_connections: dict[str | None, _core.Connection] = {}
+
+
+def _with_connection(socket: str | None, use: Callable[[_core.Connection], Result]) -> Result:
+    # The daemon may have been replaced since the last time.
+    if socket in _connections:
+        with contextlib.suppress(Disconnected):
+            return use(_connections[socket])
+    path = None if socket is None else os.fsencode(socket)
+    _connections[socket] = connection = open_connection(path, None, "", True)
+    return use(connection)
+
+
+def _handle_lifetime() -> int:
+    text = os.environ.get("TPIER_HANDLE_TTL") or "600"
+    with contextlib.suppress(ValueError):
+        if (lifetime := nanoseconds(float(text), "TPIER_HANDLE_TTL")) > 0:
+            return lifetime
+    raise InvalidArgument(f"TPIER_HANDLE_TTL is a number of seconds above 0, and not {text!r}")
+
+
+def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
+    socket = tensor._connection.socket
+    key = f"{HANDLE_PREFIX}{os.getpid()}-{os.urandom(8).hex()}"
+    lifetime = _handle_lifetime()
+
+    _with_connection(
+        socket,
+        lambda connection: connection.put(key, {"": tensor}, {}, not tensor.readonly, 0, lifetime),
+    )
+    return open_handle, (socket, key)
+
+
+def open_handle(socket: str, key: str) -> Tensor:
+    def take(connection: _core.Connection) -> Tensor:
+        try:
+            tensor = connection.get(key, 0, 0)[1][""]
+        except NotFound:
+            raise NotFound(f"the handle {key!r} has expired, or was opened before") from None
+        with contextlib.suppress(NotFound):
+            connection.delete(key)
+        return tensor
+
+    return _with_connection(socket, take)
+
+
+def _reduce_to_values(tensor: Tensor) -> tuple[Any, ...]:
+    return load_values, (tensor.dtype, tensor.shape, tensor.device, tensor.tobytes())
+
+
+def load_values(dtype: str, shape: tuple[int, ...], device: str, data: bytes) -> Tensor:
+    """Saved pickles name this function, so its place and its arguments must never change."""
+    source = _core.from_buffer(data, dtype, shape)
+    socket = os.environ.get("TPIER_SOCKET") or None
+    return _with_connection(socket, lambda connection: connection.clone(source, device, None))
+
+
+def register() -> None:
+    copyreg.pickle(Tensor, _reduce_to_values)
+    ForkingPickler.register(Tensor, _reduce_to_handle)

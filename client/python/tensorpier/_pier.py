@@ -1,0 +1,216 @@
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from tensorpier import _core
+from tensorpier._daemon import open_connection
+from tensorpier._errors import (
+    Conflict,
+    Disconnected,
+    Error,
+    ExportError,
+    InvalidArgument,
+    NotFound,
+    WrongType,
+)
+from tensorpier._inputs import destination_view, operand_view, source_view
+from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
+from tensorpier._tensor import Tensor, is_on
+from tensorpier._values import STRUCTURE_KEY, flatten, rebuild
+
+
+class Record(NamedTuple):
+    """One version of a key."""
+
+    value: Any
+    version: int
+    meta: dict[str, str]
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    namespace: str | None = None,
+    start: bool = True,
+) -> "Pier":
+    """Connects to the daemon at `socket`, else at $TPIER_SOCKET, else at a private path.
+
+    If no socket is named and nobody listens, `start` starts one. `name` stands for this process in
+    the daemon's reports. `namespace` (default $TPIER_NAMESPACE) is put in front of keys.
+    """
+    if socket is not None and not isinstance(socket, str | bytes | os.PathLike):
+        raise WrongType(f"socket is a path, and not {socket!r}")
+    path = None if socket is None else os.fsencode(socket)
+    if path and b"\0" in path:
+        raise InvalidArgument("a socket's path cannot contain NUL")
+    return Pier(open_connection(path, name, namespace, start))
+
+
+class Pier:
+    """A connection to the daemon, made by `connect()`. Any thread may use it, as may a fork."""
+
+    def __init__(self, connection: _core.Connection) -> None:
+        self._connection = connection
+
+    @property
+    def socket(self) -> str:
+        """The path of the daemon's socket."""
+        return self._connection.socket
+
+    def close(self) -> None:
+        """Ends every wait, and refuses later requests. Tensors stay valid."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Pier({self.socket!r}{', closed' if self._connection.closed else ''})"
+
+    def __reduce__(self) -> Any:
+        raise WrongType("a Pier cannot be pickled; pass pier.socket, and connect() again")
+
+    def empty(self, shape: Dims, dtype: Any = "float32", device: Any = "cpu") -> Tensor:
+        """A new row-major tensor, which may show what the daemon's memory held before."""
+        return self._connection.alloc(dims(shape), dtype_name(dtype), device_name(device), False)
+
+    def zeros(self, shape: Dims, dtype: Any = "float32", device: Any = "cpu") -> Tensor:
+        return self._connection.alloc(dims(shape), dtype_name(dtype), device_name(device), True)
+
+    def tensor(self, source: Any, device: Any = None, dtype: Any = None) -> Tensor:
+        """One row-major copy of any DLPack or buffer object, by default on its own device."""
+        name = None if dtype is None else dtype_name(dtype)
+        return self._connection.clone(source_view(source), device_name(device), name)
+
+    def devices(self) -> list[str]:
+        """Where this process can have the daemon allocate. If there is a GPU, this starts CUDA."""
+        return ["cpu", *(f"cuda:{n}" for n in sorted(self._connection.gpus()) if n >= 0)]
+
+    def copy(self, dst: Any, src: Any) -> None:
+        """`dst[...] = src`, broadcasting and converting. Either may be any DLPack object."""
+        if self._connection.closed:
+            raise Disconnected("the connection was closed")
+        _core.copy(destination_view(dst), operand_view(src))
+
+    def put(
+        self,
+        key: str,
+        value: Any,
+        *,
+        meta: Mapping[str, str] | None = None,
+        writable: bool = False,
+        if_version: int | None = None,
+        ttl: float | None = None,
+        copy: bool | None = None,
+        device: Any = None,
+    ) -> int:
+        """Publishes a value, whole or not at all, and returns its version.
+
+        What lies in the daemon's memory already is shared as it is, and the rest is copied once.
+        `copy=True` snapshots everything, and `copy=False` raises rather than copy. With
+        `if_version` it raises `Conflict` unless the key is at that version, where 0 means absent.
+        The key goes after `ttl` seconds.
+        """
+        lifetime = nanoseconds(ttl, "ttl")
+        if lifetime == 0:
+            raise InvalidArgument("ttl must be above 0")
+        if meta is not None and not isinstance(meta, Mapping):
+            raise WrongType(f"meta is a dict of strings, and not {type(meta).__name__}")
+        entries = dict(meta or {})
+        if STRUCTURE_KEY in entries:
+            raise InvalidArgument(f"the metadata key {STRUCTURE_KEY!r} is reserved")
+
+        leaves, structure = flatten(value)
+        if structure is not None:
+            entries[STRUCTURE_KEY] = structure
+        views = self._place(leaves, copy, device_name(device))
+        return self._connection.put(
+            key, views, entries, writable, if_version, 0 if lifetime == FOREVER else lifetime
+        )
+
+    def _place(
+        self, leaves: dict[str, Any], copy: bool | None, device: str | None
+    ) -> dict[str, _core.View]:
+        """Gives each leaf as a view of the daemon's memory. Tied leaves get the same one."""
+        placed: dict[str, _core.View] = {}
+
+        # Each source is kept, so that no other can turn up at its address.
+        copies: dict[object, tuple[_core.View, Tensor]] = {}
+        for name, leaf in leaves.items():
+            try:
+                view = source_view(leaf)
+                if copy or not view._shared or not is_on(view, device):
+                    if copy is not None and not copy and view.nbytes:
+                        raise ExportError(
+                            "copy=False, but it is not in the daemon's memory on that device"
+                        )
+                    # Asking for a GPU tensor's address would map it, so those go by the object.
+                    place = id(view) if view._shared and not view._on_host else view.data_ptr
+                    identity = (place, view.dtype, view.shape, view.strides)
+                    if identity not in copies:
+                        copies[identity] = view, self._connection.clone(view, device, None)
+                    view = copies[identity][1]
+            except Error as error:
+                if name:
+                    error.args = (f"tensor {name!r}: {error}",)
+                raise
+            placed[name] = view
+        return placed
+
+    def setdefault(self, key: str, value: Any, **options: Any) -> Any:
+        """Gives the key's value, after putting this one if there is none. Takes put's options."""
+        if "if_version" in options:
+            raise WrongType("setdefault() has no argument 'if_version'")
+        while True:
+            with contextlib.suppress(NotFound):
+                return self.get(key)
+            with contextlib.suppress(Conflict):
+                self.put(key, value, if_version=0, **options)
+
+    def get(self, key: str, timeout: float | None = 0) -> Any:
+        """The key's value, without a copy. Waits `timeout` seconds for it, or for ever if None."""
+        _, tensors, meta = self._connection.get(key, 0, nanoseconds(timeout, "timeout"))
+        return rebuild(tensors, meta.get(STRUCTURE_KEY))
+
+    def get_record(self, key: str, newer_than: int = 0, timeout: float | None = 0) -> Record:
+        """Like `get`, with the version and metadata, and only for a version above `newer_than`."""
+        version, tensors, meta = self._connection.get(
+            key, newer_than, nanoseconds(timeout, "timeout")
+        )
+        return Record(rebuild(tensors, meta.pop(STRUCTURE_KEY, None)), version, meta)
+
+    def watch(self, key: str) -> Iterator[Record]:
+        """Yields the key's newest record whenever it has changed. Waits through a delete."""
+        version = 0
+
+        def take_next() -> Record:
+            nonlocal version
+            record = self.get_record(key, version, None)
+            version = record.version
+            return record
+
+        # Unlike a generator's frame, this holds no record while it waits for the next.
+        return iter(take_next, None)
+
+    def delete(self, key: str, missing_ok: bool = False) -> None:
+        """Readers keep what they hold."""
+        try:
+            self._connection.delete(key)
+        except NotFound:
+            if not missing_ok:
+                raise
+
+    def __contains__(self, key: str) -> bool:
+        return self._connection.keys(key, True) == [key]
+
+    def keys(self, prefix: str = "") -> list[str]:
+        """In the order of their UTF-8 bytes."""
+        return self._connection.keys(prefix, False)
+
+    def stats(self) -> dict[str, int]:
+        """The daemon's counters, as `tpier stats --json` gives them."""
+        return self._connection.stats()

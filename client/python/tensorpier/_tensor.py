@@ -1,0 +1,131 @@
+import importlib
+import math
+from collections.abc import Iterator
+from typing import Any, Self, SupportsIndex
+
+from tensorpier import _core
+from tensorpier._errors import ExportError, InvalidArgument, WrongType
+from tensorpier._inputs import operand_view
+from tensorpier._names import Dims, device_name, dims, dtype_name, spread_dims
+
+
+class Tensor(_core.View):
+    """A strided view of the daemon's memory. A `Pier` makes them.
+
+    Indexing and the methods that give views are local, and share the memory.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    def permute(self, *axes: Dims) -> Self:
+        """Reorders the axes. With no arguments, it reverses them."""
+        return self._permute(spread_dims(axes) if axes else None)
+
+    @property
+    def T(self) -> Self:
+        return self._permute(None)
+
+    def reshape(self, *shape: Dims) -> Self:
+        """One extent may be -1. Never copies: raises `Unsupported` if it would have to."""
+        return self._reshape(spread_dims(shape))
+
+    def broadcast_to(self, *shape: Dims) -> Self:
+        """The view is read-only."""
+        return self._broadcast(spread_dims(shape))
+
+    def view(self, dtype: Any) -> Self:
+        """The same bytes as another dtype. If its size differs, the last axis changes."""
+        return self._reinterpret(dtype_name(dtype))
+
+    def as_strided(self, shape: Dims, strides: Dims, offset: SupportsIndex = 0) -> Self:
+        """Any view inside the block. `offset` counts elements from this view's first."""
+        return self._as_strided(dims(shape), dims(strides), offset)
+
+    def is_contiguous(self) -> bool:
+        return self._contiguous
+
+    def contiguous(self) -> "Tensor":
+        """This tensor if it is row-major, else a copy that is."""
+        return self if self._contiguous else self._connection.clone(self, None, None)
+
+    def to(self, device: Any = None, dtype: Any = None) -> "Tensor":
+        """This tensor if it is so already, else a row-major copy."""
+        device = device_name(device)
+        dtype = self.dtype if dtype is None else dtype_name(dtype)
+        if dtype == self.dtype and is_on(self, device):
+            return self
+        return self._connection.clone(self, device, dtype)
+
+    def __setitem__(self, key: "_core._Key", value: Any) -> None:
+        _core.copy(self[key], operand_view(value))
+
+    def numpy(self) -> Any:
+        """An array of the same memory, read-only if this is. bfloat16 and FP8 need ml_dtypes."""
+        numpy = importlib.import_module("numpy")
+        name = self.dtype
+        if name != "bfloat16" and not (name.startswith("float8_") and "_x" not in name):
+            return numpy.asarray(memoryview(self))
+        try:
+            dtype = getattr(importlib.import_module("ml_dtypes"), name)
+        except (ImportError, AttributeError) as error:
+            raise ExportError(f"NumPy needs the ml_dtypes package for {name}") from error
+        return self._reinterpret("uint16" if name == "bfloat16" else "uint8").numpy().view(dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        options = {} if copy is None else {"copy": copy}
+        return importlib.import_module("numpy").asarray(self.numpy(), dtype, **options)
+
+    def torch(self) -> Any:
+        """`torch.from_dlpack(self)`."""
+        return importlib.import_module("torch").from_dlpack(self)
+
+    def tobytes(self) -> bytes:
+        """The elements in row-major order, from any device."""
+        data = bytearray(self.nbytes)
+        _core.copy(_core.from_buffer(data, self.dtype, self.shape), self.to("cpu"))
+        return bytes(data)
+
+    def item(self) -> Any:
+        """The only element, as a Python number. Needs NumPy."""
+        if math.prod(self.shape) != 1:
+            raise InvalidArgument(f"a tensor of shape {self.shape} is not one value")
+        return self.to("cpu").numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise WrongType("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __copy__(self) -> Self:
+        return self[...]
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self._connection.clone(self, None, None)
+
+    def __repr__(self) -> str:
+        try:
+            facts = [f"shape={self.shape}", f"dtype={self.dtype!r}", f"device={self.device!r}"]
+            if not self._contiguous:
+                facts.append(f"strides={self.strides}")
+            if self.readonly:
+                facts.append("readonly=True")
+        except InvalidArgument:
+            facts = ["released"]
+        return f"Tensor({', '.join(facts)})"
+
+
+def is_on(view: _core.View, device: str | None) -> bool:
+    """None is any device. Asking about the host never starts CUDA."""
+    return device is None or (view._on_host if device == "cpu" else view.device == device)

@@ -1,0 +1,79 @@
+"""Nested values, to and from a record's flat names.
+
+A lone tensor is named "", and a flat dict of tensors keeps its keys, just as C and the command line
+see them. Any other structure goes into the metadata as JSON, in which a scalar is itself, and the
+rest are {"tensor": name}, {"list": items}, {"tuple": items} or {"dict": pairs}.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tensorpier._errors import Error, InvalidArgument, WrongType
+
+STRUCTURE_KEY = "tensorpier.structure"
+_SCALARS = (str, int, float, type(None))
+
+
+def flatten(value: Any) -> tuple[dict[str, Any], str | None]:
+    """Gives the leaves by name, and the structure if the names do not tell it."""
+    leaves: dict[str, Any] = {}
+    try:
+        structure = _describe(value, (), leaves)
+    except RecursionError:
+        raise InvalidArgument("the value contains itself, or is nested too deeply") from None
+    if structure == _implied(leaves):
+        return leaves, None
+    return leaves, json.dumps(structure, separators=(",", ":"))
+
+
+def _describe(node: Any, path: tuple[str, ...], leaves: dict[str, Any]) -> Any:
+    if isinstance(node, _SCALARS):
+        return node
+    if isinstance(node, Mapping):
+        pairs = [
+            [_checked(key), _describe(item, (*path, str(key)), leaves)]
+            for key, item in node.items()
+        ]
+        return {"dict": pairs}
+    if isinstance(node, list | tuple):
+        items = [_describe(item, (*path, str(index)), leaves) for index, item in enumerate(node)]
+        return {"list" if isinstance(node, list) else "tuple": items}
+
+    name = ".".join(path)
+    if name in leaves:
+        raise InvalidArgument(f"two tensors in the value would both be named {name!r}")
+    leaves[name] = node
+    return {"tensor": name}
+
+
+def _checked(key: object) -> object:
+    if not isinstance(key, _SCALARS):
+        raise WrongType(f"a dict's keys must be JSON scalars, unlike {key!r}")
+    return key
+
+
+def _implied(names: dict[str, Any]) -> Any:
+    if list(names) == [""]:
+        return {"tensor": ""}
+    return {"dict": [[name, {"tensor": name}] for name in names]}
+
+
+def rebuild(tensors: dict[str, Any], structure: str | None) -> Any:
+    if structure is None:
+        return tensors[""] if len(tensors) == 1 and "" in tensors else tensors
+    try:
+        return _build(json.loads(structure), tensors)
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise Error(f"the record's {STRUCTURE_KEY} does not describe its tensors") from error
+
+
+def _build(node: Any, tensors: dict[str, Any]) -> Any:
+    if isinstance(node, _SCALARS):
+        return node
+    ((kind, contents),) = node.items()
+    if kind == "tensor":
+        return tensors[contents]
+    if kind == "dict":
+        return {key: _build(item, tensors) for key, item in contents}
+    return {"list": list, "tuple": tuple}[kind](_build(item, tensors) for item in contents)

@@ -1,0 +1,33 @@
+core_sources = []
+foreach name : [
+  'arguments', 'buffer', 'connection', 'errors', 'export', 'import', 'indexing', 'module', 'record',
+  'view',
+]
+  core_sources += '../core/@0@.c'.format(name)
+endforeach
+
+# By hand, since Debian 12's meson predates `limited_api`.
+python_package = [shared_module(
+  '_core', core_sources,
+  name_prefix: '',
+  name_suffix: 'abi3.so',
+  c_args: ['-DPy_LIMITED_API=0x030b0000', python_headers],
+  gnu_symbol_visibility: 'hidden',
+  link_args: '-Wl,--exclude-libs,ALL',
+  dependencies: tpier_static,
+  install: true,
+  install_dir: package_dir,
+  install_tag: 'python-runtime',
+)]
+
+package_sources = [
+  '__init__.py', '_core.pyi', '_daemon.py', '_errors.py', '_inputs.py', '_names.py', '_pickling.py',
+  '_pier.py', '_tensor.py', '_values.py', 'py.typed',
+]
+python.install_sources(package_sources, subdir: 'tensorpier')
+
+# These copies make the build directory importable.
+foreach name : package_sources
+  python_package += import('fs').copyfile(name)
+endforeach
+alias_target('python', python_package)
