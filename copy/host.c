@@ -183,9 +183,11 @@ void host_copy_run(const struct copy_layout *layout, unsigned max_threads)
     threads = MIN(threads, max_threads);
 
     /* A helper that cannot start only makes the copy slower. */
+    cancellation_block();
     while (started < threads - 1 && !thread_start(&helpers[started], take_steps, &shared))
         started++;
     take_steps(&shared);
     while (started)
         pthread_join(helpers[--started], NULL);
+    cancellation_unblock();
 }

@@ -39,6 +39,7 @@ void core_deinit(struct core *core)
 
     LIST_FOREACH_SAFE(peer, &core->peers.all, link, next)
         peer_free(peer);
+    holds_deinit(&core->peers.abandoned);
     keys_deinit(&core->keys);
     lane_stop(&core->copiers);
     gpus_deinit(&core->gpus);

@@ -159,7 +159,10 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
 
 static void reject(struct peer *peer, const struct frame_header *header, tpier_status status)
 {
-    if (header->id && !header->fds && peer->state >= PEER_READY)
+    const struct message_kind *kind = message_kind(header->type);
+    bool is_notice = !header->id || (kind && kind->role == ROLE_NOTICE);
+
+    if (!is_notice && !header->fds && peer->state >= PEER_READY)
         peer_send_status(peer, header->id, status);
     else
         peer_cut_off(peer, status);

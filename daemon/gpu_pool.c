@@ -8,7 +8,6 @@
 /* Smaller allocations can share a page of the driver's, and exporting one exposes all of it. */
 #define GRANULE (2 * MIB)
 #define USUAL_SEGMENT_SIZE (64 * MIB)
-#define OWN_SEGMENT_SIZE (16 * MIB) /* a block this large would waste much of a usual segment */
 #define WAIT_FOR_IMPORTERS (3 * SECOND)
 
 static tpier_status check_alive(const struct gpu_pool *pool)
@@ -118,6 +117,41 @@ static tpier_status run_grow(struct job *job, int64_t step)
     return leave(pool, status);
 }
 
+static uint64_t usual_segment(const struct pool *pool)
+{
+    return MIN(USUAL_SEGMENT_SIZE, ROUND_UP(DIV_ROUND_UP(pool->limit, 8), GRANULE));
+}
+
+static uint64_t least_segment(const struct allocation *allocation)
+{
+    return ROUND_UP(block_footprint(allocation->size), GRANULE);
+}
+
+static bool is_large(const struct allocation *allocation)
+{
+    return allocation->size >= MAX(usual_segment(allocation->pool) / 4, GRANULE);
+}
+
+/* For a large block: the heap of the tightest empty segment that it would mostly fill. */
+static struct heap *heap_for(const struct allocation *allocation)
+{
+    static struct heap none;
+    const uint64_t least = least_segment(allocation);
+    struct segment *best = NULL;
+    struct segment *segment;
+
+    if (!is_large(allocation))
+        return &allocation->pool->heap;
+    LIST_FOREACH(segment, &allocation->pool->segments, link) {
+        const uint64_t size = segment->arena.size;
+
+        if (segment->heap == &segment->own_heap && size >= least && size <= least + least / 4 &&
+            arena_is_empty(&segment->arena) && (!best || size < best->arena.size))
+            best = segment;
+    }
+    return best ? best->heap : &none;
+}
+
 static void serve(struct allocation *allocation);
 
 static void serve_waiting(struct gpu_pool *pool)
@@ -126,7 +160,7 @@ static void serve_waiting(struct gpu_pool *pool)
     struct allocation *allocation;
     struct allocation *next;
 
-    TAILQ_CONCAT(&round, &pool->waiting, link);
+    TAILQ_CONCAT(&round, &pool->pool.waiting, link);
     TAILQ_FOREACH_SAFE(allocation, &round, link, next)
         serve(allocation);
 }
@@ -143,7 +177,9 @@ static void finish_grow(struct job *job, tpier_status status)
     if (status)
         destroy_segment(pool, segment, pool->growing_by);
 
-    if (status == TPIER_ERR_FULL)
+    if (status == TPIER_ERR_FULL && pool->growing_by > least_segment(allocation))
+        allocation->frugal = true;
+    else if (status == TPIER_ERR_FULL)
         allocation->refused_at = pool->retired + 1;
     if (status && status != TPIER_ERR_FULL)
         allocation_finish(allocation, status);
@@ -155,12 +191,13 @@ static void finish_grow(struct job *job, tpier_status status)
 /* The size of the segment to add for an allocation, or 0 if there is no room for one. */
 static uint64_t growth_for(const struct gpu_pool *pool, const struct allocation *allocation)
 {
-    uint64_t needed = ROUND_UP(block_footprint(allocation->size), GRANULE);
     uint64_t room = ROUND_UP(pool->pool.limit, GRANULE) - pool->reserved;
 
-    if (needed > room || allocation->refused_at == pool->retired + 1)
+    if (least_segment(allocation) > room || allocation->refused_at == pool->retired + 1)
         return 0;
-    return needed >= OWN_SEGMENT_SIZE ? needed : MIN(USUAL_SEGMENT_SIZE, room);
+    if (is_large(allocation) || allocation->frugal)
+        return least_segment(allocation);
+    return MIN(usual_segment(&pool->pool), room);
 }
 
 static tpier_status grow(struct gpu_pool *pool, struct allocation *allocation, uint64_t size)
@@ -170,6 +207,7 @@ static tpier_status grow(struct gpu_pool *pool, struct allocation *allocation, u
     if (!segment)
         return error_no_memory();
     segment->pool = &pool->pool;
+    segment->heap = is_large(allocation) ? &segment->own_heap : &pool->pool.heap;
     segment->job = (struct job){ .run = run_grow, .finish = finish_grow, .steps = 1 };
     pool->growing_for = allocation;
     pool->growing_by = size;
@@ -186,7 +224,7 @@ static tpier_status make_room(struct gpu_pool *pool, struct allocation *allocati
     if (memory->workers.cancelled)
         return error_set(TPIER_ERR_CONNECTION, "the daemon is stopping");
     if (!pool->growing_for) {
-        bool importers_remain = retire_segments(pool, NEVER);
+        bool importers_remain = !growth_for(pool, allocation) && retire_segments(pool, NEVER);
         uint64_t growth = growth_for(pool, allocation);
 
         if (growth)
@@ -198,7 +236,7 @@ static tpier_status make_room(struct gpu_pool *pool, struct allocation *allocati
                                                       : "the rest is fragmented");
         memory_sweep_soon(memory);
     }
-    TAILQ_INSERT_TAIL(&pool->waiting, allocation, link);
+    TAILQ_INSERT_TAIL(&pool->pool.waiting, allocation, link);
     return TPIER_OK;
 }
 
@@ -208,7 +246,8 @@ static void serve(struct allocation *allocation)
     tpier_status status = check_alive(pool);
 
     if (!status)
-        status = pool_cut_block(&pool->pool, allocation->size, &allocation->block);
+        status =
+            pool_cut_block(&pool->pool, heap_for(allocation), allocation->size, &allocation->block);
     if (!status && !allocation->block) {
         status = make_room(pool, allocation);
         if (!status)
@@ -226,15 +265,8 @@ static void allocate(struct allocation *allocation)
     allocation->block = NULL;
     allocation->give_up_at = allocation->pool->memory->now + WAIT_FOR_IMPORTERS;
     allocation->refused_at = 0;
+    allocation->frugal = false;
     serve(allocation);
-}
-
-static void block_freed(struct block *block)
-{
-    struct pool *pool = block->segment->pool;
-
-    if (!TAILQ_EMPTY(&gpu_pool_of(pool)->waiting))
-        pool->memory->sweep_at = pool->memory->now;
 }
 
 static bool sweep(struct pool *base)
@@ -248,7 +280,7 @@ static bool sweep(struct pool *base)
 tpier_status gpu_pool_init(struct gpu_pool *pool, struct memory *memory, int ordinal,
                            const struct gpu_info *info, uint64_t limit)
 {
-    static const struct pool_ops ops = { allocate, block_freed, sweep };
+    static const struct pool_ops ops = { .allocate = allocate, .sweep = sweep };
 
     *pool = (struct gpu_pool){
         .pool = {
@@ -261,7 +293,7 @@ tpier_status gpu_pool_init(struct gpu_pool *pool, struct memory *memory, int ord
         .ordinal = ordinal,
     };
     memcpy(pool->pool.name, uuid_name(info->uuid).text, sizeof pool->pool.name);
-    TAILQ_INIT(&pool->waiting);
+    TAILQ_INIT(&pool->pool.waiting);
     return lane_start(&pool->lane, &memory->workers, 1);
 }
 
@@ -270,9 +302,9 @@ void gpu_pool_cancel(struct gpu_pool *pool)
     struct allocation *allocation;
     struct allocation *next;
 
-    TAILQ_FOREACH_SAFE(allocation, &pool->waiting, link, next)
+    TAILQ_FOREACH_SAFE(allocation, &pool->pool.waiting, link, next)
         allocation_finish(allocation, error_set(TPIER_ERR_CONNECTION, "the daemon is stopping"));
-    TAILQ_INIT(&pool->waiting);
+    TAILQ_INIT(&pool->pool.waiting);
 }
 
 void gpu_pool_deinit(struct gpu_pool *pool)

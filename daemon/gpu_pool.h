@@ -1,6 +1,9 @@
 /*
  * One GPU's memory. One thread makes all of its CUDA calls, and the first makes its context.
  *
+ * The driver takes memory back only in whole segments, so a large block has one to itself: a small
+ * block beside it would keep all of it.
+ *
  * Freeing a segment that another process has open is undefined. So an empty segment stays, and
  * counts against the limit, until every importer has said that it closed it, or has died.
  */
@@ -16,7 +19,6 @@ struct gpu_pool {
     struct lane lane;
     uint64_t reserved; /* bytes in segments */
     uint64_t retired;  /* segments, ever */
-    TAILQ_HEAD(, allocation) waiting;
     struct allocation *growing_for;
     uint64_t growing_by;
 

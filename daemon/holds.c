@@ -44,6 +44,7 @@ static struct import *import_new(struct holds *holds, struct segment *segment)
 static void import_free(struct holds *holds, struct import *import)
 {
     import->segment->importers--;
+    pool_note_room(import->segment->pool);
     RB_REMOVE(import_tree, &holds->segments, import);
     free(import);
 }
@@ -178,6 +179,9 @@ tpier_status holds_inherit(struct holds *child, struct holds *parent)
     struct hold *original;
 
     RB_FOREACH(original, hold_tree, &parent->blocks) {
+        if (find_hold(child, original->id))
+            continue;
+
         struct segment *segment = original->block->segment;
         struct import *import = find_import(child, segment->arena.id) ?: import_new(child, segment);
         struct hold *hold = hold_new(child, import, original->block);
@@ -214,14 +218,20 @@ void holds_withdraw_segment(struct peer *peer, uint64_t segment)
     peer_send(peer, &(struct message){ .type = MSG_SEGMENT_GONE, .segment_gone = { segment } }, -1);
 }
 
-bool holds_reach_gpu(struct holds *holds)
+bool holds_keep_only_gpu(struct holds *holds)
 {
+    struct hold *hold;
+    struct hold *next_hold;
     struct import *import;
+    struct import *next_import;
 
-    RB_FOREACH(import, import_tree, &holds->segments)
-        if (!pool_is_host(import->segment->pool))
-            return true;
-    return false;
+    RB_FOREACH_SAFE(hold, hold_tree, &holds->blocks, next_hold)
+        if (pool_is_host(hold->block->segment->pool))
+            hold_free(holds, hold);
+    RB_FOREACH_SAFE(import, import_tree, &holds->segments, next_import)
+        if (pool_is_host(import->segment->pool))
+            import_free(holds, import);
+    return !RB_EMPTY(&holds->segments);
 }
 
 uint64_t holds_bytes_in(struct holds *holds, const struct pool *pool)

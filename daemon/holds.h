@@ -44,7 +44,7 @@ MUST_USE tpier_status holds_drop(struct holds *holds, uint64_t block, uint64_t c
 MUST_USE tpier_status holds_find(struct holds *holds, const struct block_address *address,
                                  struct hold **hold);
 
-/* Gives a forked child one hold on each of its parent's blocks. On failure it has some. */
+/* Gives a child a hold on each of its parent's blocks that it lacks. On failure it has some. */
 MUST_USE tpier_status holds_inherit(struct holds *child, struct holds *parent);
 
 /* Drops the blocks whose ids are not listed, and then the segments that have none. */
@@ -53,7 +53,7 @@ MUST_USE tpier_status holds_keep_only(struct holds *holds, struct span ids);
 /* Tells the peer to forget a segment, unless it holds a block there or never knew of it. */
 void holds_withdraw_segment(struct peer *peer, uint64_t segment);
 
-/* Whether the peer's process may have GPU memory of ours open. */
-bool holds_reach_gpu(struct holds *holds);
+/* Drops all that is on the host. True if the peer's process may still have GPU memory open. */
+bool holds_keep_only_gpu(struct holds *holds);
 
 uint64_t holds_bytes_in(struct holds *holds, const struct pool *pool);

@@ -89,6 +89,7 @@ static tpier_status grow(struct pool *pool, uint64_t needed)
     struct segment *segment = calloc(1, sizeof *segment);
     if (!segment)
         return error_no_memory();
+    segment->heap = &pool->heap;
 
     tpier_status status = segment_open(segment, size);
     if (!status)
@@ -266,12 +267,14 @@ static void block_freed(struct block *block)
 
 static tpier_status cut_block(struct allocation *allocation)
 {
-    tpier_status status = pool_cut_block(allocation->pool, allocation->size, &allocation->block);
+    struct pool *pool = allocation->pool;
+    tpier_status status = pool_cut_block(pool, &pool->heap, allocation->size, &allocation->block);
 
     if (status || allocation->block)
         return status;
-    status = grow(allocation->pool, block_footprint(allocation->size));
-    return status ? status : pool_cut_block(allocation->pool, allocation->size, &allocation->block);
+    status = grow(pool, block_footprint(allocation->size));
+    return status ? status
+                  : pool_cut_block(pool, &pool->heap, allocation->size, &allocation->block);
 }
 
 static void allocate(struct allocation *allocation)

@@ -3,6 +3,7 @@
 #include "util/macros.h"
 
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -79,12 +80,29 @@ uint64_t machine_memory(void)
     return MIN(physical, allowed);
 }
 
-uint64_t machine_raise_fd_limit(void)
+static uint64_t raise_limit(int resource)
 {
     struct rlimit limit = { 0 };
 
-    getrlimit(RLIMIT_NOFILE, &limit);
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max }) == 0)
+    getrlimit(resource, &limit);
+    if (setrlimit(resource, &(struct rlimit){ limit.rlim_max, limit.rlim_max }) == 0)
         return limit.rlim_max;
     return limit.rlim_cur;
+}
+
+void machine_unconfine(void)
+{
+    static const int resources[] = { RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE };
+    cpu_set_t every_cpu;
+
+    /* The kernel keeps to the cgroup's CPUs. */
+    sched_setaffinity(0, sizeof every_cpu, memset(&every_cpu, 0xff, sizeof every_cpu));
+    unsetenv("CUDA_VISIBLE_DEVICES");
+    for (size_t i = 0; i < ARRAY_SIZE(resources); i++)
+        raise_limit(resources[i]);
+}
+
+uint64_t machine_raise_fd_limit(void)
+{
+    return raise_limit(RLIMIT_NOFILE);
 }

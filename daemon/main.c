@@ -24,6 +24,7 @@ static const char usage[] =
     "  --exit-idle SECONDS  exit after this long with no clients and no keys\n"
     "  --detach             go into the background once listening, and log to SOCKET.log;\n"
     "                       succeed quietly if a daemon is running there already\n"
+    "  --unconfined         lift the inherited CPU affinity, CUDA_VISIBLE_DEVICES and soft limits\n"
     "  --help, --version\n";
 
 struct options {
@@ -65,6 +66,7 @@ static void parse_options(int argc, char **argv, struct options *options)
         DEVICE_LIMIT,
         EXIT_IDLE,
         DETACH,
+        UNCONFINED,
         VERSION
     };
     static const struct option known[] = {
@@ -73,6 +75,7 @@ static void parse_options(int argc, char **argv, struct options *options)
         { "device-limit", required_argument, NULL, DEVICE_LIMIT },
         { "exit-idle", required_argument, NULL, EXIT_IDLE },
         { "detach", no_argument, NULL, DETACH },
+        { "unconfined", no_argument, NULL, UNCONFINED },
         { "help", no_argument, NULL, 'h' },
         { "version", no_argument, NULL, VERSION },
         { 0 },
@@ -100,6 +103,9 @@ static void parse_options(int argc, char **argv, struct options *options)
             break;
         case DETACH:
             options->detach = true;
+            break;
+        case UNCONFINED:
+            machine_unconfine();
             break;
         case 'h':
             fputs(usage, stdout);
@@ -177,7 +183,7 @@ static tpier_status run(const struct options *options)
         listener_close(&listener);
         return status;
     }
-    log_line("listening on %s, with up to %s of host memory",
+    log_line("pid %d is listening on %s, with up to %s of host memory", getpid(),
              label_quote(endpoint.address.sun_path, strlen(endpoint.address.sun_path)).text,
              label_bytes(options->server.core.host_limit).text);
     return server_run(&listener, &options->server);
@@ -186,7 +192,7 @@ static tpier_status run(const struct options *options)
 int main(int argc, char **argv)
 {
     struct options options = {
-        .server.core = { .host_limit = machine_memory() / 2, .copy_threads = cpu_count() },
+        .server.core.host_limit = machine_memory() / 2,
         .server.exit_when_unused = -1,
     };
 
@@ -195,6 +201,8 @@ int main(int argc, char **argv)
         closefrom(STDERR_FILENO + 1);
     fill_standard_streams();
     prepare_signals();
+
+    options.server.core.copy_threads = cpu_count();
 
     uint64_t fds = machine_raise_fd_limit();
     options.server.max_clients = (unsigned)MIN(fds - MIN(SPARE_FDS, fds / 2), LIMIT_CLIENTS);

@@ -37,9 +37,15 @@ tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why
                      why ? " and " : "", why ? why : "");
 }
 
+void pool_note_room(struct pool *pool)
+{
+    if (!TAILQ_EMPTY(&pool->waiting))
+        pool->memory->sweep_at = pool->memory->now;
+}
+
 tpier_status pool_add_segment(struct pool *pool, struct segment *segment, uint64_t size)
 {
-    tpier_status status = heap_add(&pool->heap, &segment->arena, ++pool->memory->last_id, size);
+    tpier_status status = heap_add(segment->heap, &segment->arena, ++pool->memory->last_id, size);
 
     if (status)
         return status;
@@ -56,11 +62,12 @@ void pool_remove_segment(struct segment *segment)
 
     if (segment->importers)
         pool->memory->withdraw(pool->memory, segment);
-    heap_remove(&pool->heap, &segment->arena);
+    heap_remove(segment->heap, &segment->arena);
     LIST_REMOVE(segment, link);
 }
 
-tpier_status pool_cut_block(struct pool *pool, uint64_t size, struct block **block)
+tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
+                            struct block **block)
 {
     struct extent *extent;
 
@@ -68,13 +75,13 @@ tpier_status pool_cut_block(struct pool *pool, uint64_t size, struct block **blo
     if (block_footprint(size) > pool->limit - pool->used)
         return pool_refuse(pool, size, NULL);
 
-    tpier_status status = heap_take(&pool->heap, block_footprint(size), &extent);
+    tpier_status status = heap_take(heap, block_footprint(size), &extent);
     if (status || !extent)
         return status;
 
     *block = malloc(sizeof **block);
     if (!*block) {
-        heap_give_back(&pool->heap, extent);
+        heap_give_back(heap, extent);
         return error_no_memory();
     }
     **block = (struct block){
@@ -120,12 +127,14 @@ void block_unref(struct block *block)
         return;
 
     struct pool *pool = block->segment->pool;
-    pool->ops->block_freed(block);
+    if (pool->ops->block_freed)
+        pool->ops->block_freed(block);
     pool->used -= block->extent->size;
     pool->memory->n_blocks--;
     RB_REMOVE(block_tree, &pool->memory->blocks, block);
     block->segment->last_used = pool->memory->now;
-    heap_give_back(&pool->heap, block->extent);
+    heap_give_back(block->segment->heap, block->extent);
+    pool_note_room(pool);
     memory_sweep_soon(pool->memory);
     free(block);
 }

@@ -18,6 +18,8 @@
 struct segment {
     struct arena arena;
     struct pool *pool;
+    struct heap *heap; /* the pool's, or else its own */
+    struct heap own_heap;
     LIST_ENTRY(segment) link;
     uint64_t address;   /* in the daemon; a device address in a GPU's pool */
     unsigned importers; /* peers that have been told of it, and may have it mapped */
@@ -50,13 +52,14 @@ struct allocation {
     struct job job;
     TAILQ_ENTRY(allocation) link; /* while it waits for a GPU segment */
     int64_t give_up_at;
+    bool frugal;         /* the driver has refused a segment with room to spare */
     uint64_t refused_at; /* 1 + the pool's count of retired segments when the driver said no */
 };
 
 /* What differs between the host and a GPU. */
 struct pool_ops {
     void (*allocate)(struct allocation *allocation); /* calls done(), now or later */
-    void (*block_freed)(struct block *block);
+    void (*block_freed)(struct block *block);        /* may be NULL */
     bool (*sweep)(
         struct pool *pool); /* gives idle memory back; true if it should be called again */
 };
@@ -69,7 +72,8 @@ struct pool {
     struct heap heap;
     LIST_HEAD(, segment) segments;
     uint64_t limit;
-    uint64_t used; /* by blocks */
+    uint64_t used;                    /* by blocks */
+    TAILQ_HEAD(, allocation) waiting; /* for room */
 };
 
 /* What all pools share. */
@@ -104,13 +108,18 @@ static inline uint64_t block_footprint(uint64_t size)
 /* Fails with TPIER_ERR_FULL, saying that `size` more bytes do not fit, and why if `why` is set. */
 MUST_USE tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why);
 
+/* Has the allocations that wait tried again at once. */
+void pool_note_room(struct pool *pool);
+
+/* Its blocks are cut from `segment->heap`, which the caller has set. */
 MUST_USE tpier_status pool_add_segment(struct pool *pool, struct segment *segment, uint64_t size);
 
 /* Takes an empty segment out of use. The caller destroys it. */
 void pool_remove_segment(struct segment *segment);
 
 /* Cuts a block within the limit. `*block` is NULL if that takes a new segment. */
-MUST_USE tpier_status pool_cut_block(struct pool *pool, uint64_t size, struct block **block);
+MUST_USE tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
+                                     struct block **block);
 
 /* Ends an allocation whose block, if it has one, is ready or could not be made so. */
 void allocation_finish(struct allocation *allocation, tpier_status status);

@@ -56,6 +56,7 @@ struct peers {
     const int64_t *now;
     LIST_HEAD(, peer) all;
     TAILQ_HEAD(, peer) dirty;
+    struct holds abandoned; /* for forked children whose end nobody will hear of */
     unsigned count;
     unsigned n_ready;
     size_t buffered;

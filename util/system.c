@@ -55,6 +55,23 @@ tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void *argumen
     return failure ? error_set_errno(TPIER_ERR_SYSTEM, "cannot start a thread") : TPIER_OK;
 }
 
+static _Thread_local struct {
+    unsigned depth;
+    int outer_state;
+} cancellation;
+
+void cancellation_block(void)
+{
+    if (cancellation.depth++ == 0)
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation.outer_state);
+}
+
+void cancellation_unblock(void)
+{
+    if (--cancellation.depth == 0)
+        pthread_setcancelstate(cancellation.outer_state, NULL);
+}
+
 unsigned cpu_count(void)
 {
     cpu_set_t allowed;

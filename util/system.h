@@ -27,6 +27,10 @@ void fd_close(int *fd);
 /* Starts a thread with asynchronous signals blocked, so that they reach the program's own. */
 MUST_USE tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 
+/* Keeps this thread from being cancelled in between. Pairs may nest. */
+void cancellation_block(void);
+void cancellation_unblock(void);
+
 /* How many CPUs this process may run on. */
 unsigned cpu_count(void);
 

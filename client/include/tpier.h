@@ -13,7 +13,8 @@
  * default, and NULL means all defaults. TPIER_OPTIONS() makes one in place.
  *
  * Threads and fork. Any thread may use any handle at any time before its release. After fork(),
- * both processes may go on using and releasing every handle, independently.
+ * both processes may go on using and releasing every handle, independently. pthread_cancel() does
+ * not end a wait for the daemon: tpier_connection_close() and the `interrupted` option do.
  *
  * Timeouts are in nanoseconds, and a negative one means none. Text is UTF-8.
  */

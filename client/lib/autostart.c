@@ -31,41 +31,22 @@ static const char *find_daemon(char scratch[PATH_MAX])
     return access(TPIER_BINDIR "/tpierd", X_OK) == 0 ? TPIER_BINDIR "/tpierd" : "tpierd";
 }
 
-/* The daemon serves all of this user's processes, so it must not inherit one's choice of GPUs. */
-static char **daemon_environment(void)
-{
-    static const char dropped[] = "CUDA_VISIBLE_DEVICES=";
-    size_t count = 0;
-
-    while (environ && environ[count])
-        count++;
-
-    char **kept = calloc(count + 1, sizeof *kept);
-    for (size_t from = 0, to = 0; kept && from < count; from++)
-        if (strncmp(environ[from], dropped, strlen(dropped)) != 0)
-            kept[to++] = environ[from];
-    return kept;
-}
-
-/* Returns 0 or an errno. */
+/* Returns 0 or an errno. The daemon serves all of this user's processes, so it is unconfined. */
 static int spawn(const char *program, const struct endpoint *endpoint, int log, pid_t *child)
 {
     const char *arguments[] = {
-        program,      "--socket", endpoint->address.sun_path, "--detach", "--exit-idle",
+        program,      "--socket",     endpoint->address.sun_path,
+        "--detach",   "--unconfined", "--exit-idle",
         IDLE_SECONDS, NULL,
     };
-    char **environment = daemon_environment();
     posix_spawn_file_actions_t actions;
 
     posix_spawn_file_actions_init(&actions);
 
-    int failure =
-        environment ? posix_spawn_file_actions_adddup2(&actions, log, STDERR_FILENO) : ENOMEM;
+    int failure = posix_spawn_file_actions_adddup2(&actions, log, STDERR_FILENO);
     if (!failure)
-        failure =
-            posix_spawnp(child, program, &actions, NULL, (char *const *)arguments, environment);
+        failure = posix_spawnp(child, program, &actions, NULL, (char *const *)arguments, environ);
     posix_spawn_file_actions_destroy(&actions);
-    free(environment);
     return failure;
 }
 

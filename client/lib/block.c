@@ -43,7 +43,7 @@ void block_unref(struct block *block)
     } else {
         ledger_release(connection, block);
     }
-    connection_unref_and_unlock(connection);
+    connection_unref_and_unlock(connection, false);
 }
 
 static tpier_status map_host_segment(const struct segment *segment, bool writable,

@@ -295,6 +295,7 @@ tpier_status connection_call(tpier_connection *connection, struct message *reque
     call.done = false;
     call.failure.status = TPIER_OK;
 
+    cancellation_block(); /* the call is on this stack, and other threads point to it */
     connection_lock(connection);
     error_save(&call.failure, queue_request(connection, request));
     if (!call.failure.status) {
@@ -303,6 +304,7 @@ tpier_status connection_call(tpier_connection *connection, struct message *reque
         await_reply(connection, &call);
     }
     connection_unlock(connection);
+    cancellation_unblock();
     pthread_cond_destroy(&call.wake);
     return error_restore(&call.failure);
 }

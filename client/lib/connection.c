@@ -14,6 +14,7 @@
 
 void connection_lock(tpier_connection *connection)
 {
+    cancellation_block();
     pthread_mutex_lock(&connection->lock);
     if (connection->must_resume)
         process_resume(connection);
@@ -22,6 +23,7 @@ void connection_lock(tpier_connection *connection)
 void connection_unlock(tpier_connection *connection)
 {
     pthread_mutex_unlock(&connection->lock);
+    cancellation_unblock();
 }
 
 static void connection_free(tpier_connection *connection)
@@ -34,17 +36,31 @@ static void connection_free(tpier_connection *connection)
     free(connection);
 }
 
-void connection_unref_and_unlock(tpier_connection *connection)
+void connection_destroy(tpier_connection *connection)
 {
-    bool last = --connection->references == 0;
-
-    if (last)
-        reaper_stop(connection);
     connection_unlock(connection);
-    if (last) {
-        process_remove_connection(connection);
-        connection_free(connection);
+    process_remove_connection(connection);
+    connection_free(connection);
+}
+
+void connection_unref_and_unlock(tpier_connection *connection, bool may_wait_for_gpu)
+{
+    if (--connection->references || (!may_wait_for_gpu && reaper_take_over(connection))) {
+        connection_unlock(connection);
+        return;
     }
+    cancellation_block();
+    reaper_stop(connection);
+    connection_destroy(connection);
+    cancellation_unblock();
+}
+
+bool connection_is_usable(tpier_connection *connection)
+{
+    connection_lock(connection);
+    bool usable = !connection->closed && !connection->failure.status;
+    connection_unlock(connection);
+    return usable;
 }
 
 static tpier_status connection_new(const tpier_connection_options *options,
@@ -244,5 +260,5 @@ void tpier_connection_release(tpier_connection *connection)
         return;
     connection_lock(connection);
     close_locked(connection);
-    connection_unref_and_unlock(connection);
+    connection_unref_and_unlock(connection, true);
 }

@@ -57,8 +57,17 @@ struct tpier_connection {
 void connection_lock(tpier_connection *connection);
 void connection_unlock(tpier_connection *connection);
 
-/* Drops a reference and the lock, and with the last reference destroys the connection. */
-void connection_unref_and_unlock(tpier_connection *connection);
+/*
+ * Drops a reference and the lock, and with the last reference destroys the connection. A deleter
+ * may not wait for a GPU, since it can be running in one of that GPU's callbacks.
+ */
+void connection_unref_and_unlock(tpier_connection *connection, bool may_wait_for_gpu);
+
+/* Takes a locked connection that has neither references nor a reaper. */
+void connection_destroy(tpier_connection *connection);
+
+/* Whether it is open, and its daemon is not known to have gone. */
+bool connection_is_usable(tpier_connection *connection);
 
 /* Sends a request, after any releases that wait, and returns when its reply has been handled. */
 MUST_USE tpier_status connection_call(tpier_connection *connection, struct message *request,

@@ -48,7 +48,7 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
         return status;
 
     tpier_connection *connection = dst->block->connection;
-    if (!tensor_is_reachable(src, connection))
+    if (!tensor_is_reachable(src, connection) || !connection_is_usable(connection))
         return local_copy(dst, src);
 
     tpier_tensor *held = NULL;

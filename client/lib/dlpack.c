@@ -110,12 +110,21 @@ static void delete_imported(void *context)
         source->deleter(source);
 }
 
+static void delete_exported(DLManagedTensor *exported)
+{
+    tpier_tensor_release(exported->manager_ctx);
+    free(exported);
+}
+
 tpier_status tpier_tensor_import_managed(DLManagedTensor *source, tpier_tensor **tensor)
 {
     REQUIRE(source);
-    return tpier_tensor_import(
-        &source->dl_tensor,
-        TPIER_OPTIONS(tpier_import_options, .deleter = delete_imported, .context = source), tensor);
+
+    /* This struct has no flags, but an export of ours has its tensor. */
+    const tpier_tensor *ours = source->deleter == delete_exported ? source->manager_ctx : NULL;
+    tpier_import_options options = { sizeof options, delete_imported, source,
+                                     ours && ours->info.read_only };
+    return tpier_tensor_import(&source->dl_tensor, &options, tensor);
 }
 
 tpier_status tpier_tensor_borrow(const tpier_tensor *tensor, DLTensor *borrowed)
@@ -142,12 +151,6 @@ tpier_status tpier_tensor_borrow(const tpier_tensor *tensor, DLTensor *borrowed)
         .byte_offset = info->nbytes ? info->byte_offset : 0,
     };
     return TPIER_OK;
-}
-
-static void delete_exported(DLManagedTensor *exported)
-{
-    tpier_tensor_release(exported->manager_ctx);
-    free(exported);
 }
 
 tpier_status tpier_tensor_export_managed(tpier_tensor *tensor, DLManagedTensor **exported)

@@ -138,6 +138,12 @@ static void queue_release(tpier_connection *connection, uint64_t block, uint64_t
         buffer_put_u64(releases, holds);
     }
     reaper_wake(connection);
+
+    /* The reaper may be waiting for a GPU for a long time. */
+    if (connection->reaper.in_cuda) {
+        ledger_queue_notices(connection);
+        connection_send(connection);
+    }
 }
 
 void ledger_decline(tpier_connection *connection, const struct block_address *address)

@@ -99,8 +99,9 @@ tpier_status local_copy(const tpier_tensor *dst, const tpier_tensor *src)
     if (overlap == COPY_CHANGES_NOTHING)
         return TPIER_OK;
 
-    /* The pages of a copy-on-write view that it has not written are its origin's, elsewhere. */
-    bool aliased = src->block->origin && src->block->origin->address.id == dst->block->address.id;
+    /* A shared block has an address in each of its mappings, the copy-on-write ones included. */
+    const struct block *read = src->block->origin ? src->block->origin : src->block;
+    bool aliased = dst->info.shared && read->address.id == dst->block->address.id;
     bool between_gpus = to.device != from.device && to.device != HOST && from.device != HOST;
     if (overlap == COPY_MAY_OVERLAP || aliased || between_gpus)
         return transfer_through_temporary(&to, &from);

@@ -32,9 +32,9 @@ static void before_fork(void)
         int pair[2];
 
         connection_lock(connection);
-        if (!connection->greeted || !connection->references || connection->failure.status)
+        if (!connection->greeted || !connection->references)
             continue;
-        if (!open_pair(connection->socket, pair)) {
+        if (connection->failure.status || !open_pair(connection->socket, pair)) {
             /* The child will share this socket, so these last until both have closed it. */
             ledger_keep_for_good(&connection->ledger);
             continue;
@@ -61,11 +61,12 @@ static void in_parent(void)
 
 static void take_over(tpier_connection *connection)
 {
-    bool usable = connection->greeted && connection->references && !connection->failure.status;
-    bool announced = connection->child_socket >= 0 && !outbox_pending(&connection->outbox);
+    bool may_hold = connection->greeted && connection->references;
+    bool announced = connection->child_socket >= 0 && !connection->failure.status &&
+                     !outbox_pending(&connection->outbox);
 
     /* Until the daemon hears of this child, only the parent's socket keeps its blocks. */
-    if (usable && !announced && connection->parent_socket < 0)
+    if (may_hold && !announced && connection->parent_socket < 0)
         connection->parent_socket = connection->socket;
     else
         fd_close(&connection->socket);

@@ -32,35 +32,39 @@ void reaper_drain(tpier_connection *connection)
         gpus |= block_gpu_mask(block);
 
     if (gpus) {
+        /* The wait may be long, and host blocks need not share it. */
+        ledger_queue_notices(connection);
+        connection_send(connection);
         connection_unlock(connection);
         /* A context that has failed runs nothing any more, so the blocks are safe then too. */
         (void)!await_gpus(gpus);
         connection_lock(connection);
     }
+    leave_cuda(connection);
     LIST_FOREACH_SAFE(block, &blocks, draining_link, next)
         ledger_release(connection, block);
-    leave_cuda(connection);
 }
 
-/* The GPU segment that has been open without blocks for longest, or NULL. */
-static struct segment *longest_idle(struct ledger *ledger)
+/* Of the GPU segments below a size, the one open without blocks for longest, or NULL. */
+static struct segment *longest_idle(struct ledger *ledger, uint64_t below)
 {
     struct segment *longest = NULL;
 
     for (struct segment *segment = ledger_next_segment(ledger, NULL); segment;
          segment = ledger_next_segment(ledger, segment))
         if (!segment->n_blocks && !uuid_is_host(segment->gpu) && segment->writable_address &&
-            (!longest || segment->idle_since < longest->idle_since))
+            segment->size < below && (!longest || segment->idle_since < longest->idle_since))
             longest = segment;
     return longest;
 }
 
-static void close_idle_segments(tpier_connection *connection, int64_t idle_before)
+static void close_idle_segments(tpier_connection *connection, int64_t idle_before, uint64_t below)
 {
     struct segment *segment;
 
     enter_cuda(connection);
-    while ((segment = longest_idle(&connection->ledger)) && segment->idle_since <= idle_before) {
+    while ((segment = longest_idle(&connection->ledger, below)) &&
+           segment->idle_since <= idle_before) {
         uint64_t address = atomic_exchange(&segment->writable_address, 0);
         int ordinal = segment->ordinal;
         struct gpu *gpu;
@@ -74,10 +78,16 @@ static void close_idle_segments(tpier_connection *connection, int64_t idle_befor
     leave_cuda(connection);
 }
 
+void reaper_make_room(tpier_connection *connection, uint64_t size)
+{
+    if (longest_idle(&connection->ledger, size))
+        close_idle_segments(connection, NEVER, size);
+}
+
 static void reap(tpier_connection *connection, int64_t idle_before)
 {
     reaper_drain(connection);
-    close_idle_segments(connection, idle_before);
+    close_idle_segments(connection, idle_before, UINT64_MAX);
     ledger_queue_notices(connection);
     connection_send(connection);
 }
@@ -107,14 +117,20 @@ static void *run(void *argument)
         if (active || reaper->woken || outbox_pending(&connection->outbox))
             continue;
 
-        const struct segment *idle = longest_idle(&connection->ledger);
+        const struct segment *idle = longest_idle(&connection->ledger, UINT64_MAX);
         reaper->state = REAPER_DOZING;
         sleep_until(connection, (idle ? idle->idle_since : clock_now()) + LINGER, &reaper->woken);
         if (!reaper->woken && !idle)
             break;
     }
-    reaper->state = REAPER_ENDED;
-    connection_unlock(connection);
+    if (reaper->owns_connection) {
+        pthread_detach(pthread_self());
+        reap(connection, NEVER);
+        connection_destroy(connection);
+    } else {
+        reaper->state = REAPER_ENDED;
+        connection_unlock(connection);
+    }
     return NULL;
 }
 
@@ -137,6 +153,19 @@ void reaper_wake(tpier_connection *connection)
     error_save(&callers, TPIER_ERR_SYSTEM);
     reaper->state = thread_start(&reaper->thread, run, connection) ? REAPER_ABSENT : REAPER_BUSY;
     error_restore(&callers);
+}
+
+bool reaper_take_over(tpier_connection *connection)
+{
+    struct reaper *reaper = &connection->reaper;
+
+    if (!reaper->in_cuda && LIST_EMPTY(&connection->ledger.draining) &&
+        !longest_idle(&connection->ledger, UINT64_MAX))
+        return false;
+    reaper_wake(connection);
+    reaper->owns_connection = reaper->stopping = reaper->state != REAPER_ABSENT;
+    pthread_cond_broadcast(&reaper->changed);
+    return reaper->owns_connection;
 }
 
 void reaper_stop(tpier_connection *connection)

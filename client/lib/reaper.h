@@ -21,12 +21,21 @@ struct reaper {
     pthread_cond_t changed;
     bool woken;
     bool stopping;
-    bool in_cuda; /* some thread is draining or closing, without the lock */
+    bool owns_connection; /* and destroys it */
+    bool in_cuda;         /* some thread is draining or closing, without the lock */
 };
 
-/* These need the connection's lock, which the last two drop meanwhile. */
+/* All of these need the connection's lock. */
 void reaper_wake(tpier_connection *connection);
+
+/* If ending the connection takes CUDA calls, leaves that to the thread and returns true. */
+bool reaper_take_over(tpier_connection *connection);
+
+/* The rest drop the lock meanwhile. */
 void reaper_drain(tpier_connection *connection);
+
+/* Closes the idle GPU segments that are too small for `size`, and could stand in its way. */
+void reaper_make_room(tpier_connection *connection, uint64_t size);
 
 /* Ends the thread, and does all that is left. */
 void reaper_stop(tpier_connection *connection);

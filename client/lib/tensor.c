@@ -164,6 +164,12 @@ tpier_status tensor_alloc(tpier_connection *connection, const struct view *view,
         .shape = { (const uint8_t *)shape, (size_t)view->ndim * sizeof *shape },
     };
 
+    if (!uuid_is_host(gpu)) {
+        connection_lock(connection);
+        reaper_make_room(connection, view_bytes(view));
+        connection_unlock(connection);
+    }
+
     tpier_status status = ask_for_tensor(connection, &request, true, tensor);
     if (status != TPIER_ERR_FULL || uuid_is_host(gpu))
         return status;

@@ -62,7 +62,7 @@ tpier_status link_open(struct links *links, struct peer *peer, int socket)
 
 /*
  * A closed socket does not prove that the process's kernels have stopped, since the driver may
- * clean up later. So a peer that can reach GPU memory keeps its holds until its process has ended.
+ * clean up later. So a peer keeps its GPU memory until its process has ended.
  */
 static void hang_up(struct link *link)
 {
@@ -74,7 +74,7 @@ static void hang_up(struct link *link)
     peer_set_state(peer, PEER_CUT_OFF);
     peer_tidy(peer);
 
-    bool uses_gpu = peer->pid > 0 && holds_reach_gpu(&peer->holds);
+    bool uses_gpu = peer->pid > 0 && holds_keep_only_gpu(&peer->holds);
     int pidfd = uses_gpu ? (int)syscall(SYS_pidfd_open, peer->pid, 0) : -1;
     if (pidfd >= 0 && link_new(links, peer, pidfd, &link) == TPIER_OK)
         link->awaits_exit = true;
@@ -174,8 +174,11 @@ static void adopt(struct links *links, struct peer *child)
                                      : link_open(links, child, socket);
 
     child->new_socket = -1;
-    if (status)
-        peer_cut_off(child, error_prefix(status, "its forked child's blocks stay held for good"));
+    if (!status)
+        return;
+    peer_cut_off(child, error_prefix(status, "its forked child's blocks stay held for good"));
+    if (holds_inherit(&child->peers->abandoned, &child->holds) == TPIER_OK)
+        peer_free(child);
 }
 
 void links_flush(struct links *links)

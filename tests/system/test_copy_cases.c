@@ -253,19 +253,23 @@ START_TEST(a_shift_in_place)
 }
 END_TEST
 
+/* With _i set, the destination's connection is closed, so the copy runs in this process. */
 START_TEST(two_connections_to_one_block_still_overlap)
 {
     enum {
         COUNT = 1 << 20
     };
     tpier_connection *other = connect_to_daemon();
-    tpier_tensor *mine = alloc(connection, HOST, INT32, DIMS(COUNT));
+    tpier_connection *own = connect_to_daemon();
+    tpier_tensor *mine = alloc(own, HOST, INT32, DIMS(COUNT));
     int32_t *values = data_of(mine);
     tpier_tensor *reversed;
 
     for (int32_t i = 0; i < COUNT; i++)
         values[i] = i;
-    put(connection, "key", mine);
+    put(own, "key", mine);
+    if (_i)
+        tpier_connection_close(own);
 
     tpier_tensor *theirs = get(other, "key");
     assert_ok(tpier_tensor_slice(theirs, 0, TPIER_SLICE_OPEN, TPIER_SLICE_OPEN, -1, &reversed));
@@ -276,7 +280,10 @@ START_TEST(two_connections_to_one_block_still_overlap)
     tpier_tensor_release(theirs);
     tpier_tensor_release(mine);
     assert_ok(tpier_key_delete(other, "key"));
+    ck_assert_uint_eq(stats_of(other).copies, !_i);
     tpier_connection_release(other);
+    tpier_connection_release(own);
+    eventually(stats_of(connection).blocks == 0);
 }
 END_TEST
 
@@ -347,7 +354,7 @@ void add_tests(TCase *tests)
     tcase_add_loop_test(tests, bools_keep_their_bytes_unless_converted, 0, ROUTES);
     tcase_add_loop_test(tests, a_transpose_in_place, SHARED_HOST, SECOND_GPU);
     tcase_add_loop_test(tests, a_shift_in_place, SHARED_HOST, SECOND_GPU);
-    tcase_add_test(tests, two_connections_to_one_block_still_overlap);
+    tcase_add_loop_test(tests, two_connections_to_one_block_still_overlap, 0, 2);
     tcase_add_loop_test(tests, bad_copies_change_nothing, 0, ROUTES);
     tcase_add_loop_test(tests, interleaved_strides_are_not_an_overlap, 0, ROUTES);
     tcase_add_loop_test(tests, empty_copies_write_nothing, 0, ROUTES);

@@ -132,6 +132,88 @@ START_TEST(a_grandchild_inherits_from_a_silent_child)
 }
 END_TEST
 
+START_TEST(forks_past_the_daemons_descriptors_do_not_wedge_it)
+{
+    struct child children[100];
+    struct rlimit limit;
+
+    daemon_start("--exit-idle", "1", NULL);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    ck_assert_int_eq(
+        prlimit(daemon_pid, RLIMIT_NOFILE, &(struct rlimit){ 40, limit.rlim_max }, NULL), 0);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *tensor = filled(connection, SIZE, 1);
+    for (size_t i = 0; i < ARRAY_SIZE(children); i++) {
+        children[i] = child_fork();
+        if (!children[i].pid) {
+            child_await_signal(&children[i]);
+            ck_assert(is_filled(connection, tensor, 1));
+            child_exit();
+        }
+    }
+    tpier_tensor_release(tensor);
+    for (size_t i = 0; i < ARRAY_SIZE(children); i++) {
+        scribble(connection);
+        child_signal(&children[i]);
+        child_join(&children[i]);
+    }
+    tpier_connection_release(connection);
+
+    /* Only a daemon that counts no clients exits when idle. */
+    ck_assert_int_eq(daemon_end(0), 0);
+}
+END_TEST
+
+static void *put_large_record(void *connection)
+{
+    enum {
+        VALUE_SIZE = 8 << 20
+    };
+    char *value = memset(calloc(VALUE_SIZE + 1, 1), 'v', VALUE_SIZE);
+    tpier_record *record;
+
+    assert_ok(tpier_record_new(NULL, 0, &(tpier_meta){ "k", value }, 1, &record));
+    free(value);
+    assert_ok(tpier_key_put(connection, "large", record, NULL, NULL));
+    return NULL;
+}
+
+/* The socket is full, so the parent dies with its FORK unsent. */
+START_TEST(a_fork_that_the_daemon_never_hears_of_is_safe)
+{
+    daemon_start(NULL);
+
+    struct child parent = child_fork();
+    if (!parent.pid) {
+        tpier_connection *connection = connect_to_daemon();
+        tpier_tensor *inherited = filled(connection, SIZE, 1);
+        pthread_t thread;
+
+        kill(daemon_pid, SIGSTOP);
+        pthread_create(&thread, NULL, put_large_record, connection);
+        usleep(300000);
+        if (fork() == 0) {
+            child_await_signal(&parent);
+            ck_assert(is_filled(connection, inherited, 1));
+            child_signal(&parent);
+            child_exit();
+        }
+        raise(SIGKILL);
+    }
+    waitpid(parent.pid, NULL, 0);
+    kill(daemon_pid, SIGCONT);
+
+    tpier_connection *observer = connect_to_daemon();
+    for (int i = 0; i < 50; i++)
+        scribble(observer);
+    child_signal(&parent);
+    child_await_signal(&parent);
+    eventually(stats_of(observer).blocks == 0);
+    tpier_connection_release(observer);
+}
+END_TEST
+
 START_TEST(exec_lets_go)
 {
     tpier_connection *connection = connect_to_daemon();
@@ -227,6 +309,8 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_child_uses_and_releases_what_it_inherits);
     tcase_add_loop_test(tests, a_child_does_not_hide_its_parents_death, 0, 2);
     tcase_add_test(tests, a_grandchild_inherits_from_a_silent_child);
+    tcase_add_test(tests, forks_past_the_daemons_descriptors_do_not_wedge_it);
+    tcase_add_test(tests, a_fork_that_the_daemon_never_hears_of_is_safe);
     tcase_add_test(tests, exec_lets_go);
     tcase_add_test(tests, without_a_spare_descriptor_the_childs_memory_is_still_safe);
     tcase_add_test(tests, forking_amid_other_threads_calls);

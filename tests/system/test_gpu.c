@@ -7,6 +7,7 @@
 #endif
 
 #include <dlfcn.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -204,6 +205,40 @@ static void fill_late(const tpier_tensor *tensor, uint8_t value)
     assert_cuda(cu.StreamDestroy(stream));
 }
 
+START_TEST(a_small_block_does_not_pin_a_large_segment)
+{
+    require_gpu();
+    daemon_start("--device-limit", "256M", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *large = alloc(connection, GPU(0), UINT8, DIMS(140 * MIB));
+    void *address = data_of(large);
+    tpier_tensor_release(large);
+    assert_ok(tpier_connection_flush(connection));
+
+    tpier_tensor *small = alloc(connection, GPU(0), UINT8, DIMS(96));
+    ck_assert_ptr_ne(data_of(small), address);
+    tpier_tensor_release(alloc(connection, GPU(0), UINT8, DIMS(130 * MIB)));
+    ck_assert_uint_eq(stats_of(connection).device_bytes_reserved, (140 + 32) * MIB);
+    tpier_tensor_release(alloc(connection, GPU(0), UINT8, DIMS(200 * MIB)));
+    tpier_tensor_release(small);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(a_nearly_full_gpu_still_serves_small_blocks)
+{
+    require_simulator("would fill the GPU");
+    setenv("TPIER_SIM_MEMORY", "20M", true);
+    daemon_start("--device-limit", "1G", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor_release(alloc(connection, GPU(0), UINT8, DIMS(1024)));
+    ck_assert_uint_eq(stats_of(connection).device_bytes_reserved, 2 * MIB);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 START_TEST(puts_and_copies_wait_for_queued_work)
 {
     require_gpu();
@@ -268,6 +303,7 @@ START_TEST(gpu_blocks_outlast_a_socket_until_the_process_ends)
         struct raw raw = raw_greeted();
 
         raw_call(&raw, (struct message){ .type = MSG_GET, .get.key = span_of_string("key") });
+        raw_alloc(&raw, 1000);
         raw_close(&raw);
         child_signal(&holder);
         pause();
@@ -276,9 +312,70 @@ START_TEST(gpu_blocks_outlast_a_socket_until_the_process_ends)
     eventually(stats_of(observer).clients == 1);
     assert_ok(tpier_key_delete(observer, "key"));
     ck_assert_uint_gt(stats_of(observer).device_bytes_used, 0);
+    ck_assert_uint_eq(stats_of(observer).host_bytes_used, 0);
     child_kill(&holder);
     eventually(stats_of(observer).device_bytes_used == 0);
     tpier_connection_release(observer);
+}
+END_TEST
+
+static sem_t gate;
+
+static void CUDA_CB wait_then_release(void *tensor)
+{
+    sem_wait(&gate);
+    tpier_tensor_release(tensor);
+}
+
+START_TEST(releases_never_wait_for_the_gpu)
+{
+    require_gpu();
+
+    tpier_connection *observer = connect_to_daemon();
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *host[] = { filled(connection, 100, 1), filled(connection, 100, 1) };
+    tpier_tensor *first = alloc(connection, GPU(0), UINT8, DIMS(100));
+    tpier_tensor *last = alloc(connection, GPU(0), UINT8, DIMS(100));
+    CUstream stream;
+
+    data_of(first);
+    tpier_connection_release(connection);
+    sem_init(&gate, 0, 0);
+    framework_start(0);
+    assert_cuda(cu.StreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    assert_cuda(cu.LaunchHostFunc(stream, wait_then_release, last));
+
+    /* The second host block is released while the reaper waits for the stream. */
+    tpier_tensor_release(first);
+    for (uint64_t i = 0; i < 2; i++) {
+        tpier_tensor_release(host[i]);
+        eventually(stats_of(observer).blocks == 3 - i);
+    }
+    sem_post(&gate);
+    eventually(stats_of(observer).blocks == 0);
+    assert_cuda(cu.StreamDestroy(stream));
+    tpier_connection_release(observer);
+}
+END_TEST
+
+START_TEST(a_read_only_export_comes_back_read_only)
+{
+    require_gpu();
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *writable = filled_on_gpu(connection, 0, 100, 1);
+    DLManagedTensor *exported;
+
+    put(connection, "key", writable);
+
+    tpier_tensor *tensor = get(connection, "key");
+    assert_ok(tpier_tensor_export_managed(tensor, &exported));
+    tpier_tensor_release(tensor);
+    assert_ok(tpier_tensor_import_managed(exported, &tensor));
+    ck_assert(tpier_tensor_describe(tensor)->read_only);
+    tpier_tensor_release(tensor);
+    tpier_tensor_release(writable);
+    tpier_connection_release(connection);
 }
 END_TEST
 
@@ -347,9 +444,13 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, zeroed_gpu_memory);
     tcase_add_loop_test(tests, gpus_are_numbered_by_each_process, 0, 2);
     tcase_add_loop_test(tests, a_full_gpu_makes_room_by_retiring_segments, 0, 2);
+    tcase_add_test(tests, a_small_block_does_not_pin_a_large_segment);
+    tcase_add_test(tests, a_nearly_full_gpu_still_serves_small_blocks);
     tcase_add_test(tests, puts_and_copies_wait_for_queued_work);
     tcase_add_test(tests, a_block_is_not_reused_under_queued_work);
     tcase_add_test(tests, gpu_blocks_outlast_a_socket_until_the_process_ends);
+    tcase_add_test(tests, releases_never_wait_for_the_gpu);
+    tcase_add_test(tests, a_read_only_export_comes_back_read_only);
     tcase_add_test(tests, a_child_forked_after_cuda_gets_an_error);
     tcase_add_test(tests, a_sticky_error_spares_the_host);
 #else

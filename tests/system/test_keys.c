@@ -181,6 +181,20 @@ START_TEST(a_blocked_get_holds_up_nobody)
 }
 END_TEST
 
+START_TEST(cancelling_a_waiting_thread_harms_nothing)
+{
+    uint64_t none = 0;
+    pthread_t waiter;
+
+    pthread_create(&waiter, NULL, await_newer, &none);
+    pthread_cancel(waiter);
+    assert_fails(try_get("key", 0, 20 * MILLISECOND), TPIER_ERR_NOT_FOUND, "timed out");
+    put_filled(connection, "key", 1);
+    pthread_join(waiter, NULL);
+    ck_assert(key_is_filled("key", 1));
+}
+END_TEST
+
 START_TEST(closing_ends_waits_but_not_tensors)
 {
     tpier_connection *observer = connect_to_daemon();
@@ -541,6 +555,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, conditional_puts);
     tcase_add_test(tests, racing_swaps_lose_no_update);
     tcase_add_test(tests, a_blocked_get_holds_up_nobody);
+    tcase_add_test(tests, cancelling_a_waiting_thread_harms_nothing);
     tcase_add_test(tests, closing_ends_waits_but_not_tensors);
     tcase_add_test(tests, interrupted_calls_leave_nothing_held);
     tcase_add_test(tests, another_connections_tensor_is_shared_and_not_copied);

@@ -3,6 +3,7 @@
 #include "tests/support/raw.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -146,6 +147,29 @@ START_TEST(racing_clients_start_one_daemon)
 }
 END_TEST
 
+START_TEST(a_started_daemon_is_not_confined_like_its_starter)
+{
+    tpier_connection *connection;
+    struct rlimit limit;
+    cpu_set_t all;
+    cpu_set_t cpus;
+
+    sched_getaffinity(0, sizeof all, &all);
+    CPU_ZERO(&cpus);
+    CPU_SET(sched_getcpu(), &cpus);
+    sched_setaffinity(0, sizeof cpus, &cpus);
+    getrlimit(RLIMIT_FSIZE, &limit);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 100 * MIB, limit.rlim_max });
+    assert_ok(tpier_connection_open(NULL, &connection));
+
+    tpier_tensor_release(filled(connection, 8, 0));
+    sched_getaffinity((pid_t)stats_of(connection).pid, sizeof cpus, &cpus);
+    assert_ok(tpier_connection_stop_daemon(connection));
+    tpier_connection_release(connection);
+    ck_assert_int_ge(CPU_COUNT(&cpus), CPU_COUNT(&all));
+}
+END_TEST
+
 START_TEST(no_daemon_starts_unasked)
 {
     char directory[96];
@@ -264,6 +288,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_file_in_the_sockets_place_is_left_alone);
     tcase_add_test(tests, bad_options_are_named);
     tcase_add_test(tests, racing_clients_start_one_daemon);
+    tcase_add_test(tests, a_started_daemon_is_not_confined_like_its_starter);
     tcase_add_test(tests, no_daemon_starts_unasked);
     tcase_add_test(tests, a_daemon_exits_idle_only_without_clients_and_data);
     tcase_add_test(tests, another_user_may_not_connect);
