@@ -6,6 +6,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <sys/single_threaded.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -225,6 +226,12 @@ struct child child_fork(void)
     int pair[2];
 
     ck_assert_int_eq(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair), 0);
+
+#ifdef __SANITIZE_ADDRESS__
+    /* ASan's own locks do not survive a fork, so let the library's thread fall asleep first. */
+    if (!__libc_single_threaded)
+        usleep(20000);
+#endif
 
     /* check kills the test's whole process group at its end. */
     pid_t pid = fork();
