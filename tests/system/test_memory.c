@@ -3,6 +3,7 @@
 #include "util/macros.h"
 
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -39,9 +40,13 @@ START_TEST(freed_blocks_coalesce_and_are_reused_warm)
 }
 END_TEST
 
+/* The last round is without huge pages, as on kernels before 6.1. The daemon inherits that. */
 START_TEST(zeroed_memory_hides_what_was_there)
 {
-    static const int64_t sizes[] = { 1, 1000, 100000, 40 * MIB + 1 };
+    static const int64_t sizes[] = { 1, 1000, 100000, 40 * MIB + 1, 40 * MIB + 1 };
+
+    prctl(PR_SET_THP_DISABLE, _i == ARRAY_SIZE(sizes) - 1, 0, 0, 0);
+
     tpier_connection *connection = connect_to_daemon();
     tpier_tensor *before = filled(connection, 100, 7);
     tpier_tensor *dirty = filled(connection, sizes[_i], 0xff);
@@ -174,7 +179,7 @@ void add_tests(TCase *tests)
 {
     use_daemons(tests);
     tcase_add_test(tests, freed_blocks_coalesce_and_are_reused_warm);
-    tcase_add_loop_test(tests, zeroed_memory_hides_what_was_there, 0, 4);
+    tcase_add_loop_test(tests, zeroed_memory_hides_what_was_there, 0, 5);
     tcase_add_test(tests, a_full_store_names_its_largest_holders);
     tcase_add_test(tests, impossible_allocations_are_refused);
     tcase_add_test(tests, a_tensor_costs_no_descriptor);
