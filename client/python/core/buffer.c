@@ -106,6 +106,9 @@ int view_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
     const tpier_tensor_info *info = tpier_tensor_describe(tensor);
     struct loan *loan = NULL;
 
+    /* PyTorch asks a second time without clearing the first refusal. */
+    if (tensor)
+        PyErr_Clear();
     buffer->obj = NULL;
     if (tensor && can_lend(info, flags)) {
         loan = calloc(1, sizeof *loan + 2 * (size_t)info->ndim * sizeof *loan->dims);
@@ -115,10 +118,12 @@ int view_get_buffer(PyObject *self, Py_buffer *buffer, int flags)
     buffer->internal = loan;
     if (loan && choose_memory(loan, tensor, flags) && describe(loan, buffer, flags)) {
         buffer->readonly = info->read_only;
-        buffer->obj = Py_NewRef(self);
-    } else if (loan) {
-        view_release_buffer(self, buffer);
+        /* PyTorch releases the buffer at once and keeps this object, so it must own the memory. */
+        buffer->obj = view_new(view_type, tpier_tensor_retain(loan->tensor),
+                               ((struct view *)self)->connection);
     }
+    if (loan && !buffer->obj)
+        view_release_buffer(self, buffer);
     tpier_tensor_release(tensor);
     return buffer->obj ? 0 : -1;
 }

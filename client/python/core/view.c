@@ -56,13 +56,28 @@ static PyObject *release(PyObject *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+/* An import's deleter may run Python code, which must not meet an exception in flight. */
+static void release_import(tpier_tensor *tensor)
+{
+    PyObject *type;
+    PyObject *value;
+    PyObject *traceback;
+
+    PyErr_Fetch(&type, &value, &traceback);
+    tpier_tensor_release(tensor);
+    PyErr_Restore(type, value, traceback);
+}
+
 static void dealloc(PyObject *self)
 {
     struct view *view = (struct view *)self;
     PyTypeObject *type = Py_TYPE(self);
     freefunc free_object = PyType_GetSlot(type, Py_tp_free);
 
-    tpier_tensor_release(view->tensor);
+    if (view->connection)
+        tpier_tensor_release(view->tensor);
+    else
+        release_import(view->tensor);
     Py_XDECREF(view->connection);
     free_object(self);
     Py_DECREF(type);

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from tensorpier import _core
-from tensorpier._errors import ExportError, ReadOnly, Unsupported, WrongType
+from tensorpier._errors import ExportError, OutOfRange, ReadOnly, Unsupported, WrongType
 from tensorpier._names import DeviceType, dtype_name, is_from
 
 _MAX_VERSION = (1, 1)
@@ -32,7 +32,9 @@ def operand_view(value: Any) -> _core.View:
     """A source for a copy, which may also be one number."""
     if type(value) is bool:
         return _core.from_buffer(bytes([value]), "bool", ())
-    if type(value) is int and -(2**63) <= value < 2**64:
+    if type(value) is int:
+        if not -(2**63) <= value < 2**64:
+            raise OutOfRange("the integer does not fit 64 bits")
         return _core.from_buffer(
             value.to_bytes(8, sys.byteorder, signed=value < 0),
             "int64" if value < 0 else "uint64",

@@ -1,5 +1,6 @@
 """Dtypes, devices, shapes and times, as users and frameworks spell them."""
 
+import contextlib
 import enum
 import math
 import numbers
@@ -51,7 +52,8 @@ def dtype_name(dtype: Any) -> str:
     if is_from(dtype, "torch", "dtype"):
         return _core.canonical_dtype(str(dtype).removeprefix("torch."))
     if isinstance(dtype, type) and "numpy" in sys.modules:
-        dtype = sys.modules["numpy"].dtype(dtype)
+        with contextlib.suppress(TypeError):
+            dtype = sys.modules["numpy"].dtype(dtype)
     if not is_from(dtype, "numpy", "dtype"):
         raise WrongType(f"a dtype is a name, or NumPy's or PyTorch's, and not {dtype!r}")
     if not dtype.isnative or dtype.char in "gG":
@@ -85,7 +87,7 @@ def nanoseconds(seconds: object, what: str) -> int:
         return FOREVER
     if not isinstance(seconds, int | float | numbers.Real):
         raise WrongType(f"{what} is a number of seconds or None, and not {seconds!r}")
-    seconds = float(seconds)
-    if not seconds >= 0:
-        raise InvalidArgument(f"{what} cannot be {seconds}")
-    return math.ceil(seconds * 1e9) if seconds < 9e9 else FOREVER
+    number = seconds if isinstance(seconds, int) else float(seconds)
+    if not number >= 0:
+        raise InvalidArgument(f"{what} cannot be {number}")
+    return math.ceil(number * 1e9) if number < 9e9 else FOREVER

@@ -59,6 +59,9 @@ class Tensor(_core.View):
     def __setitem__(self, key: "_core._Key", value: Any) -> None:
         _core.copy(self[key], operand_view(value))
 
+    def __delitem__(self, key: object) -> None:
+        raise WrongType("a tensor's elements cannot be deleted")
+
     def numpy(self) -> Any:
         """An array of the same memory, read-only if this is. bfloat16 and FP8 need ml_dtypes."""
         numpy = importlib.import_module("numpy")
