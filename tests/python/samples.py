@@ -1,0 +1,28 @@
+"""Tensors with known contents, and ways to look at them."""
+
+import numpy as np
+
+# Read-only exports are copied at the first size and mapped at the second. In int32 elements.
+SMALL_AND_LARGE = [6, 1 << 16]
+
+
+def counting(pier, count, device="cpu", dtype="int32"):
+    """Element i holds i."""
+    return pier.tensor(np.arange(count, dtype=dtype), device)
+
+
+def read_only(pier, value):
+    pier.put("read-only", value)
+    return pier.get("read-only")
+
+
+def array_of(tensor):
+    return tensor.to("cpu").numpy()
+
+
+def values(tensor):
+    return array_of(tensor).tolist()
+
+
+def blocks(pier):
+    return pier.stats()["blocks"]

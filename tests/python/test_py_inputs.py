@@ -1,0 +1,109 @@
+"""NumPy arrays and buffers, in and out."""
+
+import array
+import ctypes
+import hashlib
+import io
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorpier as tp
+from samples import counting, read_only, values
+
+X = np.arange(12, dtype="int32").reshape(3, 4)
+NATIVE = [np.dtype(code) for code in "?bhilBHILefdFD"]
+EXTENDED = [np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn")]
+ARRAYS = {
+    "transposed": X.T,
+    "reversed": X[::-1, ::-2],
+    "broadcast": np.broadcast_to(X[0], (3, 4)),
+    "read-only": np.frombuffer(X.tobytes(), "int32"),
+    "big-endian": X.astype(">f8").T,
+    "unaligned": np.frombuffer(b"\0" + X.tobytes(), "int32", offset=1),
+    "field": np.array([(1, 2), (3, 4)], "i1,i4")["f1"],
+    "strided bfloat16": X.astype(ml_dtypes.bfloat16)[:, ::2],
+    "scalar": np.float32(1.5),
+    "bfloat16 scalar": ml_dtypes.bfloat16(1.5),
+    "empty": X[:0],
+    "subclass": X.view(np.recarray),
+}
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_arrays_that_users_pass(pier, name):
+    source = ARRAYS[name]
+    for tensor in (pier.tensor(source), read_only(pier, source)):
+        assert (tensor.dtype, tensor.shape) == (source.dtype.name, source.shape)
+        assert values(tensor) == source.tolist()
+
+
+def test_every_dtype_of_numpys(pier):
+    for dtype in NATIVE + EXTENDED:
+        exported = pier.tensor(X.astype(dtype)).numpy()
+        assert (exported.dtype, exported.tobytes()) == (dtype, X.astype(dtype).tobytes())
+        assert pier.empty(1, dtype).dtype == pier.empty(1, dtype.type).dtype == dtype.name
+
+
+def test_buffers(pier):
+    for source, dtype, expected in [
+        (b"ab", "uint8", [97, 98]),
+        (memoryview(bytearray(b"abc"))[::-2], "uint8", [99, 97]),
+        (array.array("d", [0.5]), "float64", [0.5]),
+        ((ctypes.c_int16 * 2 * 1)((1, -2)), "int16", [[1, -2]]),
+        (ctypes.c_bool(True), "bool", True),
+    ]:
+        tensor = pier.tensor(source)
+        assert (tensor.dtype, values(tensor)) == (dtype, expected)
+
+
+def test_a_source_is_let_go(pier):
+    source = bytearray(4)
+    before = sys.getrefcount(source)
+    pier.put("key", source)
+    with pytest.raises(ValueError, match="broadcast"):
+        pier.copy(pier.empty(3), source)
+    assert sys.getrefcount(source) == before
+
+
+def test_numpy_shares_the_memory(pier):
+    tensor = counting(pier, 6)
+    for view in (tensor[::-2], tensor[2], read_only(pier, tensor)):
+        for exported in (view.numpy(), np.asarray(view)):
+            assert exported.ctypes.data == view.data_ptr
+            assert exported.flags.writeable != view.readonly
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        pier.get("read-only").numpy().flags.writeable = True
+    assert np.asarray(tensor.to(dtype="bfloat16")).tolist() == list(range(6))
+
+
+def test_bfloat16_needs_ml_dtypes(pier, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    with pytest.raises(tp.ExportError, match="ml_dtypes"):
+        pier.empty(1, "bfloat16").numpy()
+
+
+def test_the_buffer_protocol(pier):
+    tensor = pier.tensor(X)
+    assert memoryview(tensor.T).tolist() == X.T.tolist()
+    assert hashlib.sha256(read_only(pier, tensor)).digest() == hashlib.sha256(X).digest()
+    assert io.BytesIO(bytes(16)).readinto(tensor[1]) == 16
+    assert values(tensor[1]) == [0] * 4
+    with pytest.raises(BufferError, match="contiguous"):
+        hashlib.sha256(tensor.T)
+    with pytest.raises(TypeError, match="read-write"):
+        io.BytesIO(b"a").readinto(pier.get("read-only"))
+
+
+def test_a_tensor_describes_itself(pier):
+    tensor = pier.tensor(X)
+    assert repr(tensor) == "Tensor(shape=(3, 4), dtype='int32', device='cpu')"
+    assert repr(read_only(pier, tensor.T)) == (
+        "Tensor(shape=(4, 3), dtype='int32', device='cpu', strides=(1, 4), readonly=True)"
+    )
+    assert (len(tensor), tensor.ndim, tensor.nbytes) == (3, 2, 48)
+    assert [values(row) for row in tensor] == X.tolist()
+    assert (tensor[1, 1].item(), float(tensor[0, 2]), bool(tensor[0, 0])) == (5, 2.0, False)
+    tensor.release()
+    assert repr(tensor) == "Tensor(released)"
