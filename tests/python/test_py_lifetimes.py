@@ -178,7 +178,7 @@ def test_tensors_outlive_the_daemon(runtime_dir):
 @pytest.mark.isolated
 def test_ctrl_c_ends_every_wait(pier):
     tensor = pier.zeros(1 << 20)
-    with alarm(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), alarm(signal.default_int_handler):
         pier.get("absent", None)
 
     daemon = pier.stats()["pid"]
@@ -193,7 +193,7 @@ def test_ctrl_c_ends_every_wait(pier):
             lambda: pier.put("key", tensor),
             lambda: pier.copy(tensor[::2], tensor[1::2]),
         ]:
-            with alarm(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+            with pytest.raises(KeyboardInterrupt), alarm(signal.default_int_handler):
                 wait()
     finally:
         os.kill(daemon, signal.SIGCONT)
