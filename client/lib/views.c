@@ -208,11 +208,11 @@ tpier_status tpier_tensor_reshape(const tpier_tensor *tensor, int ndim, const in
     if (status)
         return status;
     if (!tensor->info.contiguous && !restride(&from, &to))
-        return error_set(TPIER_ERR_UNSUPPORTED,
-                         "shape %s with strides %s has no view of shape %s; clone it first",
-                         label_tuple(from.shape, from.ndim).text,
-                         label_tuple(from.strides, from.ndim).text,
-                         label_tuple(to.shape, ndim).text);
+        return error_set(
+            TPIER_ERR_UNSUPPORTED,
+            "shape %s with strides %s has no view of shape %s; make a contiguous copy first",
+            label_tuple(from.shape, from.ndim).text, label_tuple(from.strides, from.ndim).text,
+            label_tuple(to.shape, ndim).text);
     return derive(tensor, &to, false, view);
 }
 

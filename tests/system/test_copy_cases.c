@@ -128,7 +128,7 @@ START_TEST(a_clone_is_row_major_at_offset_zero)
     ck_assert_int_eq(tpier_tensor_device(clone).device_type, device.device_type);
     ck_assert_int_eq(tpier_tensor_device(clone).device_id, device.device_id);
     read_memory(device, data_of(clone), found, sizeof found);
-    ck_assert_mem_eq(found, INTS(1, 2, 5, 6), sizeof found);
+    ck_assert(found[0] == 1 && found[1] == 2 && found[2] == 5 && found[3] == 6);
 
     tpier_tensor_release(clone);
     tpier_tensor_release(view);

@@ -314,7 +314,8 @@ START_TEST(versioned_tensors_keep_their_offset_and_flags)
 
     assert_ok(tpier_tensor_export_versioned(tensor, 0, &exported));
     tpier_tensor_release(tensor);
-    ck_assert(exported->version.major == 1 && exported->version.minor == DLPACK_MINOR_VERSION);
+    ck_assert(exported && exported->version.major == 1 &&
+              exported->version.minor == DLPACK_MINOR_VERSION);
     ck_assert_uint_eq(exported->flags, DLPACK_FLAG_BITMASK_READ_ONLY);
     ck_assert_uint_eq(exported->dl_tensor.byte_offset, 0);
     assert_ok(tpier_tensor_import_versioned(exported, &tensor));

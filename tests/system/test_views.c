@@ -102,7 +102,7 @@ START_TEST(reshape_never_copies)
     assert_geometry(VIEW(reshape, VIEW(permute, base, 0, NULL), DIMS(2, 2, 3, 2)),
                     "(2, 2, 3, 2) (2, 1, 4, 12) +0");
     assert_geometry(VIEW(reshape, empty, DIMS(5, -1)), "(5, 0) (1, 1) +0");
-    assert_no_view(TPIER_ERR_UNSUPPORTED, "clone it", reshape, cropped, DIMS(2, 9));
+    assert_no_view(TPIER_ERR_UNSUPPORTED, "contiguous copy", reshape, cropped, DIMS(2, 9));
     assert_no_view(TPIER_ERR_INVALID, "(2, 3, 4) to (5, -1)", reshape, base, DIMS(5, -1));
     assert_no_view(TPIER_ERR_INVALID, "negative", reshape, base, DIMS(-1, -1));
     assert_no_view(TPIER_ERR_INVALID, "cannot reshape", reshape, empty, DIMS(0, -1));
