@@ -7,6 +7,15 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+/*
+ * Most replies come sooner than a sleeping CPU wakes, so a reader polls briefly first. Where that
+ * does not pay, as on a busy machine or for long requests, it soon stops trying.
+ */
+#define POLL_BEFORE_SLEEP (MILLISECOND / 25)
+enum {
+    READS_AFTER_FAILED_POLL = 256
+};
+
 struct call {
     LIST_ENTRY(call) link;
     uint64_t id;
@@ -179,6 +188,25 @@ static void await_socket(tpier_connection *connection)
     connection_lock(connection);
 }
 
+/* For the reader, without the lock. */
+static ssize_t receive(tpier_connection *connection, bool wait)
+{
+    if (wait && connection->reads_without_polling) {
+        connection->reads_without_polling--;
+    } else if (wait) {
+        const int64_t give_up_at = clock_now() + POLL_BEFORE_SLEEP;
+
+        do {
+            ssize_t received = inbox_receive(&connection->inbox, connection->socket, MSG_DONTWAIT);
+
+            if (received >= 0 || errno != EAGAIN)
+                return received;
+        } while (clock_now() < give_up_at);
+        connection->reads_without_polling = READS_AFTER_FAILED_POLL;
+    }
+    return inbox_receive(&connection->inbox, connection->socket, wait ? 0 : MSG_DONTWAIT);
+}
+
 /* Reads once, without the lock, and handles what came on behalf of every caller. */
 static tpier_status read_for_all(tpier_connection *connection, bool wait)
 {
@@ -189,8 +217,7 @@ static tpier_status read_for_all(tpier_connection *connection, bool wait)
 
     connection->has_reader = true;
     connection_unlock(connection);
-    ssize_t received =
-        inbox_receive(&connection->inbox, connection->socket, wait ? 0 : MSG_DONTWAIT);
+    ssize_t received = receive(connection, wait);
     int failure = received < 0 ? errno : 0;
     connection_lock(connection);
     connection->has_reader = false;

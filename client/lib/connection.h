@@ -44,6 +44,7 @@ struct tpier_connection {
     uint64_t last_id;
     LIST_HEAD(, call) calls;
     bool has_reader;
+    unsigned reads_without_polling; /* the reader's own */
 
     struct ledger ledger;
     struct reaper reaper;
