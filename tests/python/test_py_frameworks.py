@@ -30,6 +30,7 @@ def test_torch_takes_every_view(pier, torch):
 
 def test_jax_takes_every_view_or_refuses_its_gaps(pier, jax):
     for view in awkward_views(pier):
+        assert jax.numpy.asarray(view).tolist() == values(view), view
         if view.is_contiguous():
             assert jax.numpy.from_dlpack(view).tolist() == values(view), view
         else:

@@ -82,6 +82,9 @@ class Tensor(_core.View):
         """`torch.from_dlpack(self)`."""
         return importlib.import_module("torch").from_dlpack(self)
 
+    def __jax_array__(self) -> Any:
+        return importlib.import_module("jax.numpy").from_dlpack(self.contiguous())
+
     def tobytes(self) -> bytes:
         """The elements in row-major order, from any device."""
         data = bytearray(self.nbytes)
