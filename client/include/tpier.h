@@ -106,6 +106,10 @@ TPIER_API void tpier_connection_release(tpier_connection *connection);
 /* The absolute path of the socket, which lives as long as the connection. */
 TPIER_API const char *tpier_connection_socket(const tpier_connection *connection);
 
+/* Whether a tensor lies in this daemon's memory, so that a put would share it and not copy it. */
+TPIER_API bool tpier_connection_shares(const tpier_connection *connection,
+                                       const tpier_tensor *tensor);
+
 /* Releases reach the daemon in batches, within milliseconds. This returns once all of them have. */
 TPIER_API TPIER_MUST_USE tpier_status tpier_connection_flush(tpier_connection *connection);
 
@@ -178,7 +182,7 @@ typedef struct tpier_tensor_info {
     DLDeviceType device_type;
     bool read_only;
     bool contiguous; /* row-major, without gaps */
-    bool shared;     /* it lies in the daemon's memory */
+    bool shared;     /* it lies in some daemon's memory */
 } tpier_tensor_info;
 
 /* Describes a tensor without touching CUDA. The result lives as long as the tensor. */

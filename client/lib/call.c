@@ -60,6 +60,7 @@ void connection_forget_calls(tpier_connection *connection)
         call->done = true;
     }
     LIST_INIT(&connection->calls);
+    connection->n_abandoned = 0;
 }
 
 void connection_notify(tpier_connection *connection, const struct message *notice, int fd)
@@ -116,8 +117,10 @@ static tpier_status handle_reply(tpier_connection *connection, const struct mess
     LIST_FOREACH(call, &connection->calls, link)
         if (call->id == reply->id)
             break;
-    if (!call && reply->id && reply->id <= connection->last_id)
+    if (!call && reply->id && connection->n_abandoned) {
+        connection->n_abandoned--;
         return discard_reply(connection, reply);
+    }
     if (!call || (reply->type != call->expected && reply->type != MSG_FAILED))
         return error_set(TPIER_ERR_PROTOCOL, "the daemon sent %s for request %" PRIu64 " unasked",
                          message_kind(reply->type)->name, reply->id);
@@ -241,10 +244,24 @@ static void pass_on_reading(tpier_connection *connection, const struct call *fro
 {
     struct call *next = LIST_FIRST(&connection->calls);
 
-    if (next == from)
+    if (next && next == from)
         next = LIST_NEXT(next, link);
     if (next && !connection->has_reader)
         pthread_cond_signal(&next->wake);
+}
+
+bool connection_collect_abandoned(tpier_connection *connection)
+{
+    if (!connection->n_abandoned || connection->failure.status)
+        return false;
+    if (!connection->has_reader) {
+        tpier_status status = read_for_all(connection, false);
+
+        if (status)
+            connection_fail(connection, status);
+        pass_on_reading(connection, NULL);
+    }
+    return true;
 }
 
 /* Ends a call that should not go on. Its reply is discarded whenever it comes. */
@@ -274,6 +291,7 @@ static void reconsider(tpier_connection *connection, struct call *call)
     } else if (!connection->greeted && now - call->began_at > CONNECT_TIMEOUT) {
         call_end(call, error_set(TPIER_ERR_CONNECTION, "the daemon does not answer"));
     }
+    connection->n_abandoned += call->done;
 }
 
 static void await_reply(tpier_connection *connection, struct call *call)
@@ -297,7 +315,7 @@ static void await_reply(tpier_connection *connection, struct call *call)
             reconsider(connection, call);
     }
     pass_on_reading(connection, call);
-    if (outbox_pending(&connection->outbox) && connection->greeted)
+    if ((outbox_pending(&connection->outbox) || connection->n_abandoned) && connection->greeted)
         reaper_wake(connection);
 }
 

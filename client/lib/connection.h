@@ -43,6 +43,7 @@ struct tpier_connection {
 
     uint64_t last_id;
     LIST_HEAD(, call) calls;
+    unsigned n_abandoned; /* calls that ended before their replies, which may bring holds */
     bool has_reader;
     unsigned reads_without_polling; /* the reader's own */
 
@@ -88,3 +89,6 @@ void connection_fail(tpier_connection *connection, tpier_status status);
 
 /* In a forked child: fails the calls that were under way. Only the forking thread's is left. */
 void connection_forget_calls(tpier_connection *connection);
+
+/* Reads the replies to abandoned calls, without waiting. True if more are to come. */
+bool connection_collect_abandoned(tpier_connection *connection);

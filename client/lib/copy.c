@@ -48,7 +48,7 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
         return status;
 
     tpier_connection *connection = dst->block->connection;
-    if (!tensor_is_reachable(src, connection) || !connection_is_usable(connection))
+    if (!tpier_connection_shares(connection, src) || !connection_is_usable(connection))
         return local_copy(dst, src);
 
     tpier_tensor *held = NULL;
@@ -96,7 +96,7 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
         status = choose_gpu(src, chosen.device, &gpu);
     if (!status)
         status = tensor_alloc(connection, &to, gpu, false, &created);
-    if (!status && !tensor_is_reachable(src, connection))
+    if (!status && !tpier_connection_shares(connection, src))
         tensor_prefault(created);
     if (!status)
         status = tpier_tensor_copy(created, src, NULL);

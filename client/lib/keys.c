@@ -54,7 +54,7 @@ static tpier_status outgoing_add(struct outgoing *outgoing, tpier_connection *co
                                  const tpier_named_tensor *named, bool writable)
 {
     tpier_tensor *tensor = named->tensor;
-    const bool reachable = tensor_is_reachable(tensor, connection);
+    const bool reachable = tpier_connection_shares(connection, tensor);
     struct view view;
 
     if (reachable && writable && tensor->info.read_only)
@@ -88,7 +88,8 @@ static tpier_status outgoing_fill(struct outgoing *outgoing, tpier_connection *c
         tpier_status status = outgoing_add(outgoing, connection, &record->tensors[i], writable);
 
         if (status)
-            return error_prefix(status, "tensor %s", label_quote(name, strlen(name)).text);
+            return error_prefix(status, "%s%s", *name ? "tensor " : "the tensor",
+                                *name ? label_quote(name, strlen(name)).text : "");
     }
     for (size_t i = 0; i < record->n_meta; i++)
         record_put_meta(&outgoing->encoded, span_of_string(record->meta[i].key),

@@ -113,6 +113,7 @@ static void *run(void *argument)
         reaper->woken = false;
         reaper->state = REAPER_BUSY;
         sleep_until(connection, clock_now() + RELEASE_DELAY, &reaper->stopping);
+        active |= connection_collect_abandoned(connection);
         reap(connection, clock_now() - LINGER);
         if (active || reaper->woken || outbox_pending(&connection->outbox))
             continue;

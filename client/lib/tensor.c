@@ -123,9 +123,9 @@ static tpier_status ask_for_tensor(tpier_connection *connection, struct message 
                            &(struct delivery){ tensor, writable });
 }
 
-bool tensor_is_reachable(const tpier_tensor *tensor, const tpier_connection *connection)
+bool tpier_connection_shares(const tpier_connection *connection, const tpier_tensor *tensor)
 {
-    return connection && tensor->block->connection &&
+    return connection && tensor && tensor->block->connection &&
            tensor->block->connection->instance == connection->instance;
 }
 

@@ -37,9 +37,6 @@ MUST_USE tpier_status tensor_alloc(tpier_connection *connection, const struct vi
 /* For a new tensor that this process is about to fill: one call is far cheaper than its faults. */
 void tensor_prefault(const tpier_tensor *tensor);
 
-/* Whether it lies in the memory of the daemon that `connection` reaches, through any connection. */
-bool tensor_is_reachable(const tpier_tensor *tensor, const tpier_connection *connection);
-
-/* Gives the same view of a reachable tensor, held through `connection`. */
+/* Gives the same view of a tensor of this daemon's, held through `connection`. */
 MUST_USE tpier_status tensor_hold(tpier_connection *connection, const tpier_tensor *tensor,
                                   tpier_tensor **held);

@@ -99,3 +99,25 @@ def test_copies_are_made_only_when_needed(pier):
     for other in (copy.deepcopy(tensor), tensor.to(dtype=float), tensor.T.contiguous().T):
         assert values(other) == values(tensor)
         assert not other.readonly
+
+
+def test_assigned_numbers_must_fit(pier):
+    small = pier.zeros(2, "uint8")
+    for number in (256, -1):
+        with pytest.raises(tp.OutOfRange, match="uint8"):
+            small[...] = number
+    small[0] = 255
+    signed = pier.zeros(1, "int8")
+    signed[0] = -128
+    waves = pier.empty(2, "complex64")
+    waves[0], waves[1] = 0, 1 + 2j
+    assert [t.numpy().tolist() for t in (small, signed, waves)] == [[255, 0], [-128], [0, 1 + 2j]]
+
+
+def test_comparisons_look_at_values(pier):
+    tensor = pier.tensor(np.arange(4))
+    assert tensor[1] == 1
+    assert tensor[1] != 2
+    assert 3 in tensor
+    assert (tensor != tensor[::-1]).all()
+    assert {tensor: 1}[tensor] == 1

@@ -147,3 +147,36 @@ def test_jax_arrays_are_sources_only(pier, jax):
         assert jax.numpy.from_dlpack(pier.zeros(4, dtype)).dtype == dtype
     with pytest.raises(tp.ReadOnly):
         pier.copy(source, 0)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_numbers_reach_torch_aligned_as_wholes(pier, torch, dtype):
+    parts = np.arange(130, dtype=np.dtype(dtype).type().real.dtype)
+    taken = pier.tensor(parts)[1:-1].view(dtype).torch()
+    assert taken.data_ptr() % taken.element_size() == 0
+    assert taken[0].item() == 1 + 2j
+
+
+def test_torch_tensors_without_memory_are_refused(pier, torch):
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.rand(100)[5:]
+    sharded = torch.rand(100)[5:]
+    sharded.untyped_storage().resize_(0)
+    for source in (fake, sharded, torch.nn.LazyLinear(2).weight, torch.eye(2).to_sparse()):
+        with pytest.raises(tp.ExportError):
+            pier.tensor(source)
+
+
+def test_a_torch_mask_is_not_an_integer_index(pier, torch):
+    tensor = counting(pier, 4)
+    for index in (torch.tensor(False), torch.tensor([True]), torch.tensor([1])):
+        with pytest.raises(tp.WrongType):
+            tensor[index] = 9
+    assert (values(tensor), tensor[torch.tensor(2)].item()) == ([0, 1, 2, 3], 2)
+
+
+def test_a_jax_array_does_not_follow_the_tensor(pier, jax):
+    tensor = counting(pier, 64)
+    taken = jax.numpy.asarray(tensor).block_until_ready()
+    tensor[...] = 0
+    assert taken.tolist() == list(range(64))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorpier as tp
-from harness import wait_until
+from harness import Daemon, wait_until
 from samples import blocks, counting, values
 
 X = np.arange(6, dtype="int32").reshape(2, 3)
@@ -180,3 +180,18 @@ def test_a_structure_is_only_ever_read_as_json(pier, structure):
     pier._connection.put("key", {}, {"tensorpier.structure": structure}, False, None, 0)
     with pytest.raises(tp.Error, match="does not describe"):
         pier.get("key")
+
+
+def test_setdefault_ends_when_its_value_expires_at_once(pier):
+    with pytest.raises(tp.NotFound):
+        pier.setdefault("key", np.ones(1), ttl=1e-9)
+
+
+def test_another_daemons_tensor_is_copied_once_or_refused(pier, runtime_dir, environment):
+    path = runtime_dir / "other"
+    with Daemon(path, environment), tp.connect(path) as other:
+        tensor = pier.zeros(4)
+        with pytest.raises(tp.ExportError):
+            other.put("key", tensor, copy=False)
+        other.put("key", {"a": tensor, "b": tensor})
+        assert other.stats()["blocks"] == 1

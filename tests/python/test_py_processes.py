@@ -85,7 +85,18 @@ def test_a_handle_is_small_and_opens_once(pier):
     opened = pickle.loads(handle)
     assert (opened.strides, int(opened[0])) == ((-1,), (1 << 20) - 1)
     with pytest.raises(tp.NotFound, match="opened before"):
-        pickle.loads(handle)
+        pickle.loads(handle).numpy()
+
+
+def test_a_tensor_that_cannot_arrive_fails_its_task_and_hangs_no_pool(pier):
+    released = pier.zeros(1)
+    released.release()
+    os.environ["TPIER_HANDLE_TTL"] = "1e-9"
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with pytest.raises(tp.NotFound, match="expired"):
+            pool.apply_async(len, [pier.zeros(1)]).get(60)
+        with pytest.raises(tp.InvalidArgument, match="released"):
+            pool.apply_async(len, [released]).get(60)
 
 
 def test_an_unopened_handle_is_visible_until_it_expires(pier, tpier):
@@ -93,7 +104,7 @@ def test_an_unopened_handle_is_visible_until_it_expires(pier, tpier):
     handle = ForkingPickler.dumps(pier.empty(1))
     wait_until(lambda: blocks(pier) == 0)
     with pytest.raises(tp.NotFound, match="expired"):
-        pickle.loads(handle)
+        pickle.loads(handle).contiguous()
 
     del os.environ["TPIER_HANDLE_TTL"]
     ForkingPickler.dumps(pier.empty(1))

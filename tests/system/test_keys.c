@@ -245,14 +245,16 @@ START_TEST(interrupted_calls_leave_nothing_held)
     assert_fails(tpier_key_get(hasty, "never",
                                TPIER_OPTIONS(tpier_get_options, .timeout = TPIER_FOREVER), &record),
                  TPIER_ERR_INTERRUPTED, "");
-    assert_fails(tpier_tensor_alloc(hasty, UINT8, DIMS(10), NULL, &tensor), TPIER_ERR_INTERRUPTED,
-                 "");
+    assert_fails(tpier_tensor_alloc(hasty, UINT8, DIMS(3 * MIB), NULL, &tensor),
+                 TPIER_ERR_INTERRUPTED, "");
     armed = false;
     kill(daemon_pid, SIGCONT);
 
+    /* The interrupted connection makes no further call that could find the replies. */
+    eventually(stats_of(connection).host_bytes_resident > 2 * MIB);
+    assert_ok(tpier_key_delete(connection, "key"));
+    eventually(stats_of(connection).blocks == 0);
     assert_ok(tpier_connection_flush(hasty));
-    assert_ok(tpier_key_delete(hasty, "key"));
-    eventually(stats_of(hasty).blocks == 0);
     tpier_connection_release(hasty);
 }
 END_TEST

@@ -45,7 +45,8 @@ static bool can_lend(const tpier_tensor_info *info, int flags)
     if (info->device_type != kDLCPU)
         return refuse("a GPU tensor has no buffer; use to('cpu')");
     if (!format_of(info->dtype))
-        return refuse("the buffer protocol has no format for this dtype; use numpy() or view()");
+        return refuse("a buffer has no format for this dtype; numpy() takes bfloat16 and FP8, and "
+                      "view('uint8') gives the bytes of any");
     if (info->read_only && asks(flags, PyBUF_WRITABLE))
         return refuse("the tensor is read-only");
     if (!info->contiguous && (!asks(flags, PyBUF_STRIDES) || asks(flags, PyBUF_C_CONTIGUOUS)))

@@ -189,6 +189,16 @@ static PyObject *get(PyObject *self, PyObject *arguments)
     return result;
 }
 
+static PyObject *shares(PyObject *self, PyObject *view)
+{
+    tpier_tensor *tensor = view_tensor(view);
+    PyObject *result =
+        tensor ? PyBool_FromLong(tpier_connection_shares(connection_of(self), tensor)) : NULL;
+
+    tpier_tensor_release(tensor);
+    return result;
+}
+
 static PyObject *delete_key(PyObject *self, PyObject *name)
 {
     const char *key;
@@ -329,6 +339,7 @@ static PyMethodDef methods[] = {
     { "gpus", gpus, METH_NOARGS, NULL },
     { "keys", keys, METH_VARARGS, NULL },
     { "put", put, METH_VARARGS, NULL },
+    { "shares", shares, METH_O, NULL },
     { "stats", stats, METH_NOARGS, NULL },
     { 0 },
 };

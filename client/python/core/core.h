@@ -69,6 +69,7 @@ struct view {
     PyObject ob_base;
     tpier_tensor *tensor; /* NULL once released */
     PyObject *connection; /* NULL for an import */
+    PyObject *loss;       /* (error type, message), for one that never arrived */
 };
 
 extern PyType_Spec view_spec;
@@ -77,6 +78,9 @@ extern PyTypeObject *tensor_type; /* the subclass that users get */
 
 /* Takes `tensor`, on failure too. */
 PyObject *view_new(PyTypeObject *type, tpier_tensor *tensor, PyObject *connection);
+
+/* lost(error type, message): a tensor that raises that error whenever it is used. */
+PyObject *view_lost(PyObject *module, PyObject *arguments);
 
 /* A new reference to its tensor; or NULL, with an exception, if it is no view or was released. */
 tpier_tensor *view_tensor(PyObject *object);

@@ -165,8 +165,8 @@ tpier_status shield(tpier_tensor *tensor, bool may_copy, tpier_tensor **shielded
 /* Why a consumer could crash on the tensor as it is, or NULL. */
 static const char *hazard_of(const tpier_tensor_info *info)
 {
-    /* A complex number is aligned as its parts are. */
-    const unsigned alignment = info->dtype.bits / (info->dtype.code == kDLComplex ? 16 : 8);
+    /* PyTorch needs a complex number aligned as a whole. */
+    const unsigned alignment = info->dtype.bits / 8;
 
     if (!info->nbytes)
         return NULL;

@@ -63,12 +63,27 @@ static bool apply_slice(struct indexer *indexer, PyObject *slice)
     return add_axis(indexer, count, count > 1 && indexer->from->nbytes ? stride * step : stride);
 }
 
+/* A tensor of one bool, or with an axis, has an __index__ too, but means advanced indexing. */
+static bool is_basic_index(PyObject *item)
+{
+    if (PyLong_Check(item) || !PyIndex_Check(item))
+        return PyLong_Check(item) && !PyBool_Check(item);
+    if (!PyObject_HasAttrString(item, "tolist"))
+        return true;
+
+    PyObject *value = PyObject_CallMethod(item, "tolist", NULL);
+    bool basic = value && PyLong_CheckExact(value);
+    Py_XDECREF(value);
+    PyErr_Clear();
+    return basic;
+}
+
 static bool apply_integer(struct indexer *indexer, PyObject *item)
 {
     const int64_t extent = indexer->from->shape[indexer->axis];
     int64_t index;
 
-    if (PyBool_Check(item) || !PyIndex_Check(item)) {
+    if (!is_basic_index(item)) {
         PyErr_Format(WrongType, "only integers, slices, None and ... index a tensor, not %.80R",
                      item);
         return false;

@@ -44,6 +44,7 @@ static PyMethodDef functions[] = {
     { "copy", copy, METH_VARARGS, NULL },
     { "from_buffer", from_buffer, METH_VARARGS, NULL },
     { "from_capsule", from_capsule, METH_O, NULL },
+    { "lost", view_lost, METH_VARARGS, NULL },
     { "set_tensor_type", set_tensor_type, METH_O, NULL },
     { 0 },
 };

@@ -21,14 +21,33 @@ PyObject *view_new(PyTypeObject *type, tpier_tensor *tensor, PyObject *connectio
     return (PyObject *)view;
 }
 
+PyObject *view_lost(PyObject *module, PyObject *arguments)
+{
+    PyObject *type;
+    PyObject *message;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "OU", &type, &message))
+        return NULL;
+
+    PyObject *view = view_new(tensor_type, NULL, NULL);
+    if (view)
+        ((struct view *)view)->loss = Py_NewRef(arguments);
+    return view;
+}
+
 tpier_tensor *view_tensor(PyObject *object)
 {
+    const struct view *view = (struct view *)object;
+
     if (Py_TYPE(object) != tensor_type && !PyObject_TypeCheck(object, view_type))
         PyErr_SetString(WrongType, "a tensor is needed");
-    else if (!((struct view *)object)->tensor)
-        PyErr_SetString(InvalidArgument, "the tensor has been released");
+    else if (view->tensor)
+        return tpier_tensor_retain(view->tensor);
+    else if (view->loss)
+        PyErr_SetObject(PyTuple_GetItem(view->loss, 0), PyTuple_GetItem(view->loss, 1));
     else
-        return tpier_tensor_retain(((struct view *)object)->tensor);
+        PyErr_SetString(InvalidArgument, "the tensor has been released");
     return NULL;
 }
 
@@ -79,6 +98,7 @@ static void dealloc(PyObject *self)
     else
         release_import(view->tensor);
     Py_XDECREF(view->connection);
+    Py_XDECREF(view->loss);
     free_object(self);
     Py_DECREF(type);
 }
@@ -261,8 +281,12 @@ static PyObject *get_property(PyObject *self, void *property)
 static PyObject *get_connection(PyObject *self, void *unused)
 {
     PyObject *connection = ((struct view *)self)->connection;
+    tpier_tensor *tensor = view_tensor(self);
 
     (void)unused;
+    if (!tensor)
+        return NULL;
+    tpier_tensor_release(tensor);
     return Py_NewRef(connection ? connection : Py_None);
 }
 

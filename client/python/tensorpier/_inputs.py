@@ -1,6 +1,6 @@
 """Turns whatever users pass into a view of its memory. Nothing here imports a framework."""
 
-import struct
+import array
 import sys
 from typing import Any
 
@@ -28,21 +28,30 @@ def destination_view(value: Any) -> _core.View:
     return _view_of(value, writing=True)
 
 
-def operand_view(value: Any) -> _core.View:
-    """A source for a copy, which may also be one number."""
-    if type(value) is bool:
-        return _core.from_buffer(bytes([value]), "bool", ())
-    if type(value) is int:
-        if not -(2**63) <= value < 2**64:
-            raise OutOfRange("the integer does not fit 64 bits")
-        return _core.from_buffer(
-            value.to_bytes(8, sys.byteorder, signed=value < 0),
-            "int64" if value < 0 else "uint64",
-            (),
-        )
+def assign(dst: _core.View, src: Any) -> None:
+    """`dst[...] = src`, where `src` may also be one number."""
+    is_number = type(src) in (bool, int, float, complex)
+    _core.copy(dst, _from_number(src, dst.dtype) if is_number else source_view(src))
+
+
+def _from_number(value: Any, target: str) -> _core.View:
+    if type(value) is int and not _fits(value, target):
+        raise OutOfRange(f"the integer does not fit {target if 'int' in target else '64 bits'}")
+    if target in ("complex64", "complex128") or type(value) is complex:
+        parts = array.array("f" if target == "complex64" else "d", [value.real, value.imag])
+        return _core.from_buffer(parts, f"complex{16 * parts.itemsize}", ())
     if type(value) is float:
-        return _core.from_buffer(struct.pack("d", value), "float64", ())
-    return source_view(value)
+        return _core.from_buffer(array.array("d", [value]), "float64", ())
+    code, dtype = ("q", "int64") if value < 0 else ("Q", "uint64")
+    return _core.from_buffer(array.array(code, [value]), dtype, ())
+
+
+def _fits(value: int, target: str) -> bool:
+    kind, _, digits = target.partition("int")
+    if not digits.isdigit() or int(digits) > 64:
+        return -(1 << 63) <= value < 1 << 64
+    least = 0 if kind == "u" else -(1 << int(digits) - 1)
+    return least <= value < least + (1 << int(digits))
 
 
 def _view_of(value: Any, *, writing: bool) -> _core.View:
@@ -67,20 +76,20 @@ def _from_numpy(value: Any, writing: bool) -> _core.View:
     if writing and is_from(value, "numpy", "generic"):
         raise ReadOnly("a NumPy scalar cannot be written")
 
-    array = sys.modules["numpy"].asarray(value)
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    data = sys.modules["numpy"].asarray(value)
+    native = data.dtype if data.dtype.isnative else data.dtype.newbyteorder("=")
     name = dtype_name(native)
-    if native != array.dtype or any(stride % array.itemsize for stride in array.strides):
+    if native != data.dtype or any(stride % data.itemsize for stride in data.strides):
         if writing:
             raise ExportError("cannot write to an array that is byte-swapped or strided unevenly")
-        array = array.astype(native, order="C")
+        data = data.astype(native, order="C")
 
     # The buffer protocol takes read-only arrays in every NumPy, but only NumPy's own dtypes.
     if native.isbuiltin == 2:
         if _bits_in(name) < 8:
             raise Unsupported(f"NumPy pads {name} to a byte; pack it, and pass it as uint8")
-        array = array.view(f"u{array.itemsize}")
-    return _core.from_buffer(array, name, None)
+        data = data.view(f"u{data.itemsize}")
+    return _core.from_buffer(data, name, None)
 
 
 def _bits_in(name: str) -> int:
@@ -88,12 +97,26 @@ def _bits_in(name: str) -> int:
 
 
 def _from_torch(value: Any, writing: bool) -> _core.View:
+    if not _has_memory(value):
+        raise ExportError(f"this {type(value).__name__} has no dense memory of its own to export")
+
     # An export drops a lazy negation without a word.
     if value.is_conj() or value.is_neg():
         if writing:
             raise ExportError("cannot write to a tensor with a lazy conjugation or negation")
         value = value.resolve_conj().resolve_neg()
     return _from_dlpack(value.detach(), writing)
+
+
+def _has_memory(tensor: Any) -> bool:
+    """Fake, sharded, sparse and lazy tensors have none, but some would export an address."""
+    try:
+        storage = tensor.untyped_storage()
+        return not tensor.numel() or bool(
+            storage.device.type != "meta" and storage.nbytes() and storage.data_ptr()
+        )
+    except (RuntimeError, ValueError):
+        return False
 
 
 def _from_dlpack(value: Any, writing: bool) -> _core.View:
@@ -122,6 +145,8 @@ def _from_buffer(value: Any) -> _core.View:
         memory = memoryview(value)
     except TypeError:
         raise WrongType(f"{type(value).__name__} is neither a DLPack nor a buffer object") from None
+    except ValueError as error:
+        raise ExportError(f"this {type(value).__name__} has no buffer: {error}") from error
 
     code = memory.format.lstrip("@=<")
     if code == "?":

@@ -1,6 +1,8 @@
 """A plain pickle holds a tensor's values. Through multiprocessing, it travels as a handle.
 
 A handle is a key with a ttl, which whoever opens it deletes. So it needs nothing of its sender.
+One that fails arrives as a tensor that raises on use: pools and queues lose an item, and hang, if
+pickling or unpickling it raises.
 """
 
 import contextlib
@@ -12,7 +14,7 @@ from typing import Any, TypeVar
 
 from tensorpier import _core
 from tensorpier._daemon import open_connection
-from tensorpier._errors import Disconnected, InvalidArgument, NotFound
+from tensorpier._errors import Disconnected, Error, InvalidArgument, NotFound
 from tensorpier._names import nanoseconds
 from tensorpier._tensor import Tensor
 
@@ -43,28 +45,32 @@ def _handle_lifetime() -> int:
 
 
 def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
-    socket = tensor._connection.socket
     key = f"{HANDLE_PREFIX}{os.getpid()}-{os.urandom(8).hex()}"
     lifetime = _handle_lifetime()
 
-    _with_connection(
-        socket,
-        lambda connection: connection.put(key, {"": tensor}, {}, not tensor.readonly, 0, lifetime),
-    )
+    def publish(connection: _core.Connection) -> int:
+        return connection.put(key, {"": tensor}, {}, not tensor.readonly, 0, lifetime)
+
+    try:
+        socket = tensor._connection.socket
+        _with_connection(socket, publish)
+    except Error as error:
+        return _core.lost, (type(error), f"{error}, so it could not be sent")
     return open_handle, (socket, key)
 
 
 def open_handle(socket: str, key: str) -> Tensor:
     def take(connection: _core.Connection) -> Tensor:
-        try:
-            tensor = connection.get(key, 0, 0)[1][""]
-        except NotFound:
-            raise NotFound(f"the handle {key!r} has expired, or was opened before") from None
-        with contextlib.suppress(NotFound):
-            connection.delete(key)
+        tensor = connection.get(key, 0, 0)[1][""]
+        connection.delete(key)  # only one opener succeeds here
         return tensor
 
-    return _with_connection(socket, take)
+    try:
+        return _with_connection(socket, take)
+    except NotFound:
+        return _core.lost(NotFound, f"the handle {key!r} has expired, or was opened before")
+    except Error as error:
+        return _core.lost(type(error), f"the handle {key!r} could not be opened: {error}")
 
 
 def _reduce_to_values(tensor: Tensor) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from tensorpier._errors import (
     NotFound,
     WrongType,
 )
-from tensorpier._inputs import destination_view, operand_view, source_view
+from tensorpier._inputs import assign, destination_view, source_view
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
 from tensorpier._tensor import Tensor, is_on
 from tensorpier._values import STRUCTURE_KEY, flatten, rebuild
@@ -94,7 +94,7 @@ class Pier:
         """`dst[...] = src`, broadcasting and converting. Either may be any DLPack object."""
         if self._connection.closed:
             raise Disconnected("the connection was closed")
-        _core.copy(destination_view(dst), operand_view(src))
+        assign(destination_view(dst), src)
 
     def put(
         self,
@@ -143,7 +143,7 @@ class Pier:
         for name, leaf in leaves.items():
             try:
                 view = source_view(leaf)
-                if copy or not view._shared or not is_on(view, device):
+                if copy or not self._connection.shares(view) or not is_on(view, device):
                     if copy is not None and not copy and view.nbytes:
                         raise ExportError(
                             "copy=False, but it is not in the daemon's memory on that device"
@@ -161,15 +161,34 @@ class Pier:
             placed[name] = view
         return placed
 
-    def setdefault(self, key: str, value: Any, **options: Any) -> Any:
-        """Gives the key's value, after putting this one if there is none. Takes put's options."""
-        if "if_version" in options:
-            raise WrongType("setdefault() has no argument 'if_version'")
+    def setdefault(
+        self,
+        key: str,
+        value: Any,
+        *,
+        meta: Mapping[str, str] | None = None,
+        writable: bool = False,
+        ttl: float | None = None,
+        copy: bool | None = None,
+        device: Any = None,
+    ) -> Any:
+        """Gives the key's value, after putting this one, with put's options, if there is none."""
         while True:
             with contextlib.suppress(NotFound):
                 return self.get(key)
             with contextlib.suppress(Conflict):
-                self.put(key, value, if_version=0, **options)
+                self.put(
+                    key,
+                    value,
+                    meta=meta,
+                    writable=writable,
+                    if_version=0,
+                    ttl=ttl,
+                    copy=copy,
+                    device=device,
+                )
+                if ttl is not None:  # if it has expired already, it would again
+                    return self.get(key)
 
     def get(self, key: str, timeout: float | None = 0) -> Any:
         """The key's value, without a copy. Waits `timeout` seconds for it, or for ever if None."""

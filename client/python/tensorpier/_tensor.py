@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, Self, SupportsIndex
 
 from tensorpier import _core
-from tensorpier._errors import ExportError, InvalidArgument, WrongType
-from tensorpier._inputs import operand_view
+from tensorpier._errors import Error, ExportError, InvalidArgument, WrongType
+from tensorpier._inputs import assign
 from tensorpier._names import Dims, device_name, dims, dtype_name, spread_dims
 
 
@@ -57,7 +57,7 @@ class Tensor(_core.View):
         return self._connection.clone(self, device, dtype)
 
     def __setitem__(self, key: "_core._Key", value: Any) -> None:
-        _core.copy(self[key], operand_view(value))
+        assign(self[key], value)
 
     def __delitem__(self, key: object) -> None:
         raise WrongType("a tensor's elements cannot be deleted")
@@ -83,7 +83,9 @@ class Tensor(_core.View):
         return importlib.import_module("torch").from_dlpack(self)
 
     def __jax_array__(self) -> Any:
-        return importlib.import_module("jax.numpy").from_dlpack(self.contiguous())
+        # A copy, since JAX takes its arrays never to change.
+        jnp = importlib.import_module("jax.numpy")
+        return jnp.array(self.numpy()) if self._on_host else jnp.from_dlpack(self.__deepcopy__({}))
 
     def tobytes(self) -> bytes:
         """The elements in row-major order, from any device."""
@@ -96,6 +98,17 @@ class Tensor(_core.View):
         if math.prod(self.shape) != 1:
             raise InvalidArgument(f"a tensor of shape {self.shape} is not one value")
         return self.to("cpu").numpy().item()
+
+    def __eq__(self, other: object) -> Any:
+        """Element by element, through NumPy."""
+        if other is None:
+            return NotImplemented
+        return self.to("cpu").numpy() == (other.to("cpu") if isinstance(other, Tensor) else other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if other is None else ~(self == other)
+
+    __hash__ = _core.View.__hash__
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -129,6 +142,8 @@ class Tensor(_core.View):
                 facts.append("readonly=True")
         except InvalidArgument:
             facts = ["released"]
+        except Error:
+            facts = ["lost"]
         return f"Tensor({', '.join(facts)})"
 
 

@@ -24,7 +24,10 @@ def flatten(value: Any) -> tuple[dict[str, Any], str | None]:
         raise InvalidArgument("the value contains itself, or is nested too deeply") from None
     if structure == _implied(leaves):
         return leaves, None
-    return leaves, json.dumps(structure, separators=(",", ":"))
+    try:
+        return leaves, json.dumps(structure, separators=(",", ":"))
+    except (RecursionError, ValueError) as error:
+        raise InvalidArgument(f"the value cannot be written as JSON: {error}") from None
 
 
 def _describe(node: Any, path: tuple[str, ...], leaves: dict[str, Any]) -> Any:
