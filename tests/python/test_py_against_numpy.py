@@ -97,3 +97,22 @@ def test_copies(pier, data, shape, dst_dtype, src_dtype):
     pier.copy(dst, data.draw(st.sampled_from([src, numpy_src])))
     numpy_dst[...] = numpy_src
     assert_same(buffer, expected)
+
+
+@seeded
+@given(data=st.data(), shape=shapes, dtype=dtypes | st.sampled_from(["bool", "complex128"]))
+def test_arbitrary_strides_and_overlapping_copies(pier, data, shape, dtype):
+    (buffer, dst), (expected, numpy_dst) = draw_view(data, pier, shape, dtype)
+    strides = [data.draw(st.integers(-3, 3)) for _ in shape]
+    offset = data.draw(st.integers(0, expected.size - 1))
+    indexes = np.asarray(offset + np.tensordot(strides, np.indices(shape), 1), int)
+    if indexes.size and not 0 <= indexes.min() <= indexes.max() < expected.size:
+        with pytest.raises(tp.OutOfRange):
+            buffer.as_strided(shape, strides, offset)
+        return
+
+    src = buffer.as_strided(shape, strides, offset)
+    assert_same(src, expected[indexes])
+    dst[...] = src
+    numpy_dst[...] = expected[indexes]
+    assert_same(buffer, expected)
