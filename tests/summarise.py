@@ -10,7 +10,8 @@ def skip_reason(case: ElementTree.Element) -> str | None:
     skipped = case.find("skipped")
     if skipped is None:
         return None
-    return skipped.get("message") or case.findtext("system-out") or "no reason given"
+    reason = skipped.get("message") or case.findtext("system-out") or "no reason given"
+    return f"expected to fail, as {reason}" if skipped.get("type") == "pytest.xfail" else reason
 
 
 def main(reports: list[str]) -> int:
