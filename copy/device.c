@@ -12,10 +12,17 @@
 #include "copy/convert.h"
 #include "copy/host.h"
 #include "copy/launch.h"
+#include "copy/pieces.h"
+#include "copy/plan.h"
 
 #include <stdlib.h>
 
 #define STAGE_BYTES (4 * MIB)
+
+/* Costs are in bytes moved within the device. A step should take a few milliseconds at most. */
+#define STEP_COST ((int64_t)GIB)
+#define BUS_COST 32          /* of a byte to or from the host */
+#define COPY_COST (64 << 10) /* of planning one copy */
 
 enum {
     STAGES = 2
@@ -33,14 +40,6 @@ struct device_engine {
     struct gpu *gpu;
     struct kernel_set kernels;
     struct stage stages[STAGES];
-};
-
-/* A layout cut into pieces that fit a stage. Its `dst` is the host side, whatever the route. */
-struct pieces {
-    struct copy_layout whole;
-    int cut;         /* a piece has part of this dimension, and all of those inside it */
-    int64_t portion; /* how much of it */
-    int64_t count;
 };
 
 tpier_status device_engine_new(struct gpu *gpu, struct device_engine **engine)
@@ -82,51 +81,11 @@ void device_engine_free(struct device_engine *engine)
     free(engine);
 }
 
-static void pieces_init(struct pieces *pieces, const struct copy_layout *layout,
-                        enum copy_route route)
-{
-    struct copy_layout *whole = &pieces->whole;
-
-    *whole = *layout;
-    if (route == COPY_TO_DEVICE)
-        copy_layout_mirror(whole);
-    copy_layout_simplify(whole);
-    if (!whole->rank)
-        whole->dims[whole->rank++] = (struct copy_dim){ 1, 0, 0 };
-
-    int64_t room = (int64_t)STAGE_BYTES / scalar_size(whole->dst_type);
-    int cut = whole->rank - 1;
-    for (; cut > 0 && whole->dims[cut].extent <= room; cut--)
-        room /= whole->dims[cut].extent;
-
-    pieces->cut = cut;
-    pieces->portion = room;
-    pieces->count = DIV_ROUND_UP(whole->dims[cut].extent, room);
-    for (int i = 0; i < cut; i++)
-        pieces->count *= whole->dims[i].extent;
-}
-
-static void pieces_get(const struct pieces *pieces, int64_t index, struct copy_layout *piece)
-{
-    *piece = pieces->whole;
-    for (int i = pieces->cut; i >= 0; i--) {
-        struct copy_dim *dim = &piece->dims[i];
-        int64_t portion = i == pieces->cut ? pieces->portion : 1;
-        int64_t portions = DIV_ROUND_UP(dim->extent, portion);
-        int64_t start = index % portions * portion;
-
-        piece->dst += (uint64_t)(start * dim->dst);
-        piece->src += (uint64_t)(start * dim->src);
-        dim->extent = MIN(portion, dim->extent - start);
-        index /= portions;
-    }
-}
-
 /* A piece's way from the device view to the host view, or back. */
 struct legs {
-    struct copy_layout host; /* between the host view and the pinned buffer */
-    struct copy_plan device; /* between the device buffer and the device view */
-    uint64_t bytes;          /* that cross the bus */
+    struct copy_layout host;   /* between the host view and the pinned buffer */
+    struct device_plan device; /* between the device buffer and the device view */
+    uint64_t bytes;            /* that cross the bus */
 };
 
 static void legs_init(struct legs *legs, const struct copy_layout *piece, const struct stage *stage,
@@ -153,14 +112,14 @@ static void legs_init(struct legs *legs, const struct copy_layout *piece, const 
         copy_layout_mirror(host);
         copy_layout_mirror(&device);
     }
-    copy_plan_init(&legs->device, &device, COPY_ALIGNED);
+    device_plan_init(&legs->device, &device);
     legs->bytes = (uint64_t)packed;
 }
 
 static tpier_status upload(const struct device_engine *engine, struct stage *stage,
                            const struct legs *legs)
 {
-    bool direct = legs->device.kind == COPY_FLAT;
+    bool direct = legs->device.kind == KERNEL_FLAT;
 
     host_copy_run(&legs->host, 1);
 
@@ -175,7 +134,7 @@ static tpier_status upload(const struct device_engine *engine, struct stage *sta
 static tpier_status download(const struct device_engine *engine, struct stage *stage,
                              const struct legs *legs)
 {
-    bool direct = legs->device.kind == COPY_FLAT;
+    bool direct = legs->device.kind == KERNEL_FLAT;
     tpier_status status =
         direct ? TPIER_OK : kernel_set_queue(&engine->kernels, stage->stream, &legs->device);
 
@@ -204,7 +163,11 @@ static tpier_status copy_staged(struct device_engine *engine, const struct copy_
     struct error failure = { .status = TPIER_OK };
     int64_t next = 0;
 
-    pieces_init(&pieces, layout, route);
+    /* The pieces' `dst` is the host side, whatever the route. */
+    struct copy_layout whole = *layout;
+    if (route == COPY_TO_DEVICE)
+        copy_layout_mirror(&whole);
+    pieces_init(&pieces, &whole, (int64_t)STAGE_BYTES / scalar_size(whole.dst_type));
     for (; next < pieces.count && !failure.status; next++) {
         struct stage *stage = &engine->stages[next % STAGES];
         struct copy_layout piece;
@@ -228,11 +191,11 @@ tpier_status device_engine_copy(struct device_engine *engine, const struct copy_
                                 enum copy_route route)
 {
     struct gpu_stream *stream = engine->stages[0].stream;
-    struct copy_plan plan;
+    struct device_plan plan;
 
     if (route != COPY_WITHIN_DEVICE)
         return copy_staged(engine, layout, route);
-    copy_plan_init(&plan, layout, COPY_ALIGNED);
+    device_plan_init(&plan, layout);
 
     tpier_status status = kernel_set_queue(&engine->kernels, stream, &plan);
     return status ? status : gpu_stream_wait(stream);
@@ -244,4 +207,63 @@ tpier_status device_engine_zero(struct device_engine *engine, uint64_t address, 
     tpier_status status = gpu_stream_zero(stream, address, size);
 
     return status ? status : gpu_stream_wait(stream);
+}
+
+/* What moving one element costs, in bytes moved within the device. */
+static int64_t element_cost(const struct copy_layout *layout, enum copy_route route)
+{
+    int64_t size = MAX(scalar_size(layout->dst_type), scalar_size(layout->src_type));
+
+    return route == COPY_WITHIN_DEVICE ? size : size * BUS_COST;
+}
+
+static int64_t layout_cost(const struct copy_layout *layout, enum copy_route route)
+{
+    int64_t cost = element_cost(layout, route);
+
+    for (int i = 0; i < layout->rank; i++)
+        cost *= layout->dims[i].extent;
+    return cost;
+}
+
+void device_batch_init(struct device_batch *batch, size_t count, device_batch_getter get,
+                       void *context)
+{
+    int64_t cost = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        struct copy_layout layout;
+        enum copy_route route = get(context, i, &layout);
+
+        cost += COPY_COST + layout_cost(&layout, route);
+    }
+    *batch = (struct device_batch){
+        .steps = MAX(DIV_ROUND_UP(cost, STEP_COST), 1),
+        .count = count,
+        .get = get,
+        .context = context,
+    };
+}
+
+tpier_status device_engine_step(struct device_engine *engine, struct device_batch *batch)
+{
+    tpier_status status = TPIER_OK;
+
+    batch->credit += STEP_COST;
+    while (!status && batch->credit > 0 && batch->next_copy < batch->count) {
+        struct copy_layout layout;
+        struct pieces pieces;
+        enum copy_route route = batch->get(batch->context, batch->next_copy, &layout);
+
+        pieces_init(&pieces, &layout, STEP_COST / element_cost(&layout, route));
+        pieces_get(&pieces, batch->next_piece++, &layout);
+        batch->credit -= layout_cost(&layout, route);
+        if (batch->next_piece == pieces.count) {
+            batch->credit -= COPY_COST;
+            batch->next_copy++;
+            batch->next_piece = 0;
+        }
+        status = device_engine_copy(engine, &layout, route);
+    }
+    return status;
 }

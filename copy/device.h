@@ -18,6 +18,30 @@ static inline enum copy_route copy_route_between(bool dst_on_host, bool src_on_h
     return src_on_host ? COPY_TO_DEVICE : COPY_WITHIN_DEVICE;
 }
 
+/* Gives the `index`th copy, the same every time. It is called on several threads, in turn. */
+typedef enum copy_route (*device_batch_getter)(void *context, size_t index,
+                                               struct copy_layout *layout);
+
+/*
+ * Any number of checked copies, by any routes, divided into steps that each take a short while.
+ * They run in no particular order, so none may write what another reads or writes.
+ */
+struct device_batch {
+    int64_t steps; /* at least 1 */
+
+    /* The rest is the engine's. */
+    size_t count;
+    device_batch_getter get;
+    void *context;
+    size_t next_copy;
+    int64_t next_piece;
+    int64_t credit;
+};
+
+/* Touches no GPU and allocates nothing, so a batch may be dropped between any two steps. */
+void device_batch_init(struct device_batch *batch, size_t count, device_batch_getter get,
+                       void *context);
+
 struct device_engine;
 
 MUST_USE tpier_status device_engine_new(struct gpu *gpu, struct device_engine **engine);
@@ -26,5 +50,7 @@ void device_engine_free(struct device_engine *engine);
 /* These return once the GPU has finished, or has failed. */
 MUST_USE tpier_status device_engine_copy(struct device_engine *engine,
                                          const struct copy_layout *layout, enum copy_route route);
+/* Runs the batch's next step. Other work may use the engine between steps. */
+MUST_USE tpier_status device_engine_step(struct device_engine *engine, struct device_batch *batch);
 MUST_USE tpier_status device_engine_zero(struct device_engine *engine, uint64_t address,
                                          uint64_t size);

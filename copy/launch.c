@@ -9,16 +9,16 @@ enum {
     MAX_BLOCKS = 1 << 15
 };
 
-#define KIND_rows COPY_ROWS
-#define KIND_transpose COPY_TRANSPOSE
-#define KIND_general COPY_GENERAL
+#define KIND_rows KERNEL_ROWS
+#define KIND_transpose KERNEL_TRANSPOSE
+#define KIND_general KERNEL_GENERAL
 #define DESCRIBE_KERNEL(kind, width) { "copy_" #kind "_" #width, KIND_##kind, width },
 
 static const struct {
     const char *name;
-    enum copy_kind kind;
+    enum kernel_kind kind;
     unsigned width;
-} catalogue[] = { { "copy_convert", COPY_CONVERT, 1 }, KERNELS_BY_WIDTH(DESCRIBE_KERNEL) };
+} catalogue[] = { { "copy_convert", KERNEL_CONVERT, 1 }, KERNELS_BY_WIDTH(DESCRIBE_KERNEL) };
 
 tpier_status kernel_set_load(struct kernel_set *set, struct gpu *gpu)
 {
@@ -44,16 +44,16 @@ static bool scalars_are_aligned(const struct copy_layout *layout)
            layout->src % (unsigned)scalar_size(layout->src_type) == 0;
 }
 
-static void divide_work(struct kernel_args *args, const struct copy_plan *plan)
+static void divide_work(struct kernel_args *args, const struct device_plan *plan)
 {
     uint64_t rows = (uint64_t)plan->layout.dims[plan->layout.rank - 2].extent;
     uint64_t columns = (uint64_t)plan->layout.dims[plan->layout.rank - 1].extent;
     uint64_t elements = (uint64_t)plan->bytes >> plan->width_log2;
 
-    if (plan->kind == COPY_TRANSPOSE) {
+    if (plan->kind == KERNEL_TRANSPOSE) {
         args->tasks = elements / (rows * columns) * DIV_ROUND_UP(rows, KERNEL_TILE) *
                       DIV_ROUND_UP(columns, KERNEL_TILE);
-    } else if (plan->kind == COPY_ROWS) {
+    } else if (plan->kind == KERNEL_ROWS) {
         /* At least two lanes, so that 16-byte accesses fill a 32-byte sector. */
         uint64_t lanes = 2;
 
@@ -69,9 +69,9 @@ static void divide_work(struct kernel_args *args, const struct copy_plan *plan)
 }
 
 tpier_status kernel_set_queue(const struct kernel_set *set, struct gpu_stream *stream,
-                              const struct copy_plan *plan)
+                              const struct device_plan *plan)
 {
-    if (plan->kind == COPY_FLAT)
+    if (plan->kind == KERNEL_FLAT)
         return gpu_stream_copy(stream, plan->layout.dst, plan->layout.src, (uint64_t)plan->bytes);
 
     struct kernel_args args = {
@@ -80,7 +80,7 @@ tpier_status kernel_set_queue(const struct kernel_set *set, struct gpu_stream *s
     };
     divide_work(&args, plan);
 
-    int width_log2 = plan->kind == COPY_CONVERT ? 0 : plan->width_log2;
+    int width_log2 = plan->kind == KERNEL_CONVERT ? 0 : plan->width_log2;
     return gpu_stream_launch(stream, set->kernels[plan->kind][width_log2],
                              (unsigned)MIN(args.tasks, MAX_BLOCKS), KERNEL_THREADS, &args);
 }

@@ -1,17 +1,17 @@
 /* Queues a device-to-device layout on a stream, with the kernel that its plan names. */
 #pragma once
 
-#include "copy/plan.h"
+#include "copy/device_plan.h"
 #include "gpu/gpu.h"
 
 /* All zeros is a set that is not loaded. */
 struct kernel_set {
     struct gpu_module *module;
-    struct gpu_kernel *kernels[COPY_KINDS][COPY_WIDTHS];
+    struct gpu_kernel *kernels[KERNEL_KINDS][KERNEL_WIDTHS];
 };
 
 MUST_USE tpier_status kernel_set_load(struct kernel_set *set, struct gpu *gpu);
 void kernel_set_unload(struct kernel_set *set, struct gpu *gpu);
 
 MUST_USE tpier_status kernel_set_queue(const struct kernel_set *set, struct gpu_stream *stream,
-                                       const struct copy_plan *plan);
+                                       const struct device_plan *plan);

@@ -1,5 +1,6 @@
 copy_sources = [
-  'copy.c', 'device.c', 'host.c', 'kernel_image.c', 'launch.c', 'plan.c', 'tile_portable.c',
+  'copy.c', 'device.c', 'device_plan.c', 'pieces.c',
+  'host.c', 'kernel_image.c', 'launch.c', 'plan.c', 'tile_portable.c',
 ]
 
 vector_kernels = []

@@ -49,6 +49,11 @@ tpier_status gpu_pool_copy(struct gpu_pool *pool, const struct copy_layout *layo
     return leave(pool, enter(pool) ?: device_engine_copy(pool->engine, layout, route));
 }
 
+tpier_status gpu_pool_step(struct gpu_pool *pool, struct device_batch *batch)
+{
+    return leave(pool, enter(pool) ?: device_engine_step(pool->engine, batch));
+}
+
 static tpier_status run_zero(struct job *job, int64_t step)
 {
     const struct allocation *allocation = CONTAINER_OF(job, struct allocation, job);

@@ -1,6 +1,6 @@
 /* The simulator must notice broken kernels: each copy here passes as written, and fails mutated. */
 #include "copy/device.h"
-#include "copy/plan.h"
+#include "copy/device_plan.h"
 #include "tests/sim/framework.h"
 #include "tests/support/runner.h"
 
@@ -24,20 +24,23 @@ enum outcome {
 static const struct trial {
     const char *mutant;
     enum outcome outcome; /* with the mutant */
-    enum copy_kind kind;
+    enum kernel_kind kind;
     struct copy_dim dims[RANK];
 } trials[] = {
-    { "first_barrier", WRONG_BYTES, COPY_TRANSPOSE, { { 1, 0, 0 }, { 37, 70, 1 }, { 41, 1, 37 } } },
+    { "first_barrier",
+      WRONG_BYTES,
+      KERNEL_TRANSPOSE,
+      { { 1, 0, 0 }, { 37, 70, 1 }, { 41, 1, 37 } } },
     { "second_barrier",
       WRONG_BYTES,
-      COPY_TRANSPOSE,
+      KERNEL_TRANSPOSE,
       { { MORE_TILES_THAN_BLOCKS, 73, 64 }, { 8, 9, 1 }, { 8, 1, 8 } } },
-    { "rows_bound", WRONG_BYTES, COPY_ROWS, { { 1, 0, 0 }, { 5, 67, 51 }, { 45, 1, 1 } } },
+    { "rows_bound", WRONG_BYTES, KERNEL_ROWS, { { 1, 0, 0 }, { 5, 67, 51 }, { 45, 1, 1 } } },
     { "transpose_bound",
       WRONG_BYTES,
-      COPY_TRANSPOSE,
+      KERNEL_TRANSPOSE,
       { { 1, 0, 0 }, { 37, 70, 1 }, { 41, 1, 37 } } },
-    { "general_bound", DEVICE_FAULT, COPY_GENERAL, { { 1, 0, 0 }, { 1, 0, 0 }, { 1000, 3, 2 } } },
+    { "general_bound", DEVICE_FAULT, KERNEL_GENERAL, { { 1, 0, 0 }, { 1, 0, 0 }, { 1000, 3, 2 } } },
 };
 
 /* Room for either side of the copy, with its margins. */
@@ -85,8 +88,8 @@ static bool copy_on_device(uint8_t *memory, size_t half, const struct trial *tri
     for (; layout.rank < RANK; layout.rank++)
         layout.dims[layout.rank] = trial->dims[layout.rank];
 
-    struct copy_plan plan;
-    copy_plan_init(&plan, &layout, COPY_ALIGNED);
+    struct device_plan plan;
+    device_plan_init(&plan, &layout);
     ck_assert_int_eq(plan.kind, trial->kind);
 
     tpier_status status = device_engine_copy(engine, &layout, COPY_WITHIN_DEVICE);
