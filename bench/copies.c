@@ -60,13 +60,6 @@ static void permute(void *context)
     must(tpier_tensor_copy(operands->dst, operands->permuted, NULL));
 }
 
-static void copy_flat(void *context)
-{
-    const struct operands *operands = context;
-
-    must(tpier_tensor_copy(operands->dst_as_src, operands->src, NULL));
-}
-
 struct share {
     char *dst;
     const char *src;
@@ -146,29 +139,4 @@ void bench_host_copies(void)
     run_on_cpu(0, ALL_CPUS);
     if (cpu_count() > 1)
         copy_on_allowed_cpus();
-}
-
-static bool name_first_gpu(const tpier_gpu_info *gpu, void *unused)
-{
-    (void)unused;
-    if (gpu->device_id == 0)
-        printf("\ncuda:0 is %s. The first extent of each shape is multiplied by 8.\n", gpu->name);
-    return true;
-}
-
-void bench_gpu_copies(void)
-{
-    struct daemon daemon = daemon_start();
-
-    must(tpier_connection_list_gpus(daemon.connection, name_first_gpu, NULL));
-    printf("%-34s %19s %19s %7s\n", "copies on cuda:0: GB/s", "tensorpier", "device to device",
-           "ratio");
-    for (size_t i = 0; i < ARRAY_SIZE(layouts); i++) {
-        struct operands operands =
-            operands_new(daemon.connection, &layouts[i], (DLDevice){ kDLCUDA, 0 }, 8);
-
-        compare(layouts[i].name, &operands, copy_flat);
-        putchar('\n');
-    }
-    daemon_stop(&daemon);
 }
