@@ -12,7 +12,7 @@ add_project_arguments(
   '-DTPIER_BUILD_VERSION="@0@"'.format(meson.project_version()),
   cc.get_supported_arguments(
     '-Wformat=2', '-Wmissing-prototypes', '-Wshadow', '-Wstrict-prototypes', '-Wundef', '-Wvla',
-    '-Wwrite-strings', '-ffp-contract=off',
+    '-Wwrite-strings', '-Wno-missing-field-initializers', '-ffp-contract=off',
   ),
   language: 'c',
 )

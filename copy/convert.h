@@ -2,6 +2,9 @@
  * Conversion of one element. The host and the CUDA kernels compile this same source, so they agree
  * to the bit: floats round to nearest even, floats saturate into integers with NaN as 0, integers
  * wrap, and every NaN becomes the positive quiet NaN, since hardware differs on payloads.
+ *
+ * Only convert_affine() depends on the floating-point environment. It needs the default one, which
+ * rounds to nearest and keeps subnormals, and a compiler that fuses no multiplication and addition.
  */
 #pragma once
 
@@ -62,6 +65,22 @@ CONVERT_INLINE uint64_t bits_of_double(double value)
 CONVERT_INLINE double double_of_bits(uint64_t bits)
 {
     double value;
+
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+CONVERT_INLINE uint32_t bits_of_float(float value)
+{
+    uint32_t bits;
+
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+CONVERT_INLINE float float_of_bits(uint32_t bits)
+{
+    float value;
 
     memcpy(&value, &bits, sizeof value);
     return value;
@@ -185,4 +204,42 @@ CONVERT_INLINE uint64_t convert_scalar(uint64_t bits, enum scalar_type from, enu
     uint64_t sign_bit = scalar_is_signed(from) ? UINT64_C(1) << (8 * scalar_size(from) - 1) : 0;
     uint64_t value = (bits ^ sign_bit) - sign_bit;
     return scalar_is_float(to) ? integer_to_float(value, (bits & sign_bit) != 0, to) : value;
+}
+
+/* What an absent term stands for. Adding a positive zero would lose the sign of a negative one. */
+#define AFFINE_NO_SCALE 1.0
+#define AFFINE_NO_SHIFT (-0.0)
+
+CONVERT_INLINE bool layout_is_affine(const struct copy_layout *layout)
+{
+    return layout->scale.array != 0 || layout->shift.array != 0;
+}
+
+CONVERT_INLINE bool float32_holds(enum scalar_type type)
+{
+    return scalar_size(type) <= 2 || type == SCALAR_FLOAT32;
+}
+
+/* The arithmetic is float32's if that holds every value of both types, and otherwise float64's. */
+CONVERT_INLINE enum scalar_type affine_type(enum scalar_type from, enum scalar_type to)
+{
+    return float32_holds(from) && float32_holds(to) ? SCALAR_FLOAT32 : SCALAR_FLOAT64;
+}
+
+/*
+ * Gives `element * scale + shift`. The three are converted to affine_type(), the product is rounded
+ * to that type, then the sum is, and the result converts to `to` as any such float does.
+ */
+CONVERT_INLINE uint64_t convert_affine(uint64_t bits, enum scalar_type from, enum scalar_type to,
+                                       double scale, double shift)
+{
+    if (affine_type(from, to) == SCALAR_FLOAT32) {
+        float value = float_of_bits((uint32_t)convert_scalar(bits, from, SCALAR_FLOAT32));
+        float product = value * (float)scale;
+
+        return convert_scalar(bits_of_float(product + (float)shift), SCALAR_FLOAT32, to);
+    }
+
+    double product = double_of_bits(convert_scalar(bits, from, SCALAR_FLOAT64)) * scale;
+    return convert_scalar(bits_of_double(product + shift), SCALAR_FLOAT64, to);
 }

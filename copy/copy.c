@@ -117,6 +117,52 @@ tpier_status copy_check(const struct view *dst, const struct view *src)
     return check_distinct_elements(dst);
 }
 
+static bool is_present(const struct copy_term *term)
+{
+    return term->values.size != 0;
+}
+
+static bool has_terms(const struct copy_affine *affine)
+{
+    return affine && (is_present(&affine->scale) || is_present(&affine->shift));
+}
+
+static tpier_status check_term(const struct copy_term *term, const struct view *dst)
+{
+    int64_t strides[LIMIT_DIMENSIONS];
+    struct view view;
+
+    if (!is_present(term) && term->ndim == 0)
+        return TPIER_OK;
+
+    tpier_status status =
+        view_init(&view, (DLDataType){ DTYPE_FLOAT, 64, 1 }, term->ndim, term->shape);
+    if (status)
+        return status;
+    if (view_bytes(&view) != term->values.size)
+        return error_set(TPIER_ERR_INVALID, "%zu bytes are not the float64 values of shape %s",
+                         term->values.size, label_tuple(term->shape, term->ndim).text);
+    return view_broadcast(&view, dst->ndim, dst->shape, strides);
+}
+
+tpier_status copy_check_affine(const struct view *dst, const struct view *src,
+                               const struct copy_affine *affine)
+{
+    tpier_status status = check_term(&affine->scale, dst);
+
+    if (status)
+        return error_prefix(status, "the copy's scale");
+    status = check_term(&affine->shift, dst);
+    if (status)
+        return error_prefix(status, "the copy's shift");
+
+    /* In a checked pair, either both dtypes convert or they are the same. */
+    if (has_terms(affine) && !scalar_of(src->dtype))
+        return error_set(TPIER_ERR_UNSUPPORTED, "cannot scale or shift %s",
+                         dtype_name(src->dtype).text);
+    return TPIER_OK;
+}
+
 static bool is_identity(struct copy_side dst, struct copy_side src)
 {
     struct copy_layout layout;
@@ -125,7 +171,7 @@ static bool is_identity(struct copy_side dst, struct copy_side src)
     for (int i = 0; i < layout.rank; i++)
         if (layout.dims[i].dst != layout.dims[i].src)
             return false;
-    return layout.dst == layout.src && layout.dst_type == layout.src_type;
+    return layout.dst == layout.src && layout.dst_type == SCALAR_BYTE;
 }
 
 enum copy_overlap copy_overlap(struct copy_side dst, struct copy_side src, bool in_same_memory)
@@ -160,14 +206,37 @@ void copy_temporary_view(const struct view *src, struct view *temporary)
     }
 }
 
+static struct layout_term place_term(const struct copy_term *term)
+{
+    if (!is_present(term))
+        return (struct layout_term){ 0 };
+    return (struct layout_term){ (uintptr_t)term->values.data, (int64_t)term->values.size, 0 };
+}
+
+/* Counts dimensions from the innermost, which is 1, as broadcasting does. */
+static int64_t term_stride(const struct copy_term *term, int back)
+{
+    int64_t stride = sizeof(double);
+
+    if (back > term->ndim || term->shape[term->ndim - back] == 1)
+        return 0;
+    for (int i = 1; i < back; i++)
+        stride *= term->shape[term->ndim - i];
+    return stride;
+}
+
 void copy_layout_init(struct copy_layout *layout, struct copy_side dst, struct copy_side src)
 {
+    static const struct copy_affine no_terms;
+    const struct copy_affine *affine = src.affine ? src.affine : &no_terms;
     const struct view *to = dst.view;
     const struct view *from = src.view;
-    bool converts = !dtype_equal(to->dtype, from->dtype);
+    bool converts = !dtype_equal(to->dtype, from->dtype) || has_terms(affine);
 
     layout->dst = dst.base + to->byte_offset;
     layout->src = src.base + from->byte_offset;
+    layout->scale = place_term(&affine->scale);
+    layout->shift = place_term(&affine->shift);
     layout->dst_type = converts ? scalar_of(to->dtype) : SCALAR_BYTE;
     layout->src_type = converts ? scalar_of(from->dtype) : SCALAR_BYTE;
     layout->rank = 0;
@@ -185,6 +254,8 @@ void copy_layout_init(struct copy_layout *layout, struct copy_side dst, struct c
                 .extent = to->shape[i],
                 .dst = to->strides[i] * dtype_size(to->dtype),
                 .src = src_stride * dtype_size(from->dtype),
+                .scale = term_stride(&affine->scale, to->ndim - i),
+                .shift = term_stride(&affine->shift, to->ndim - i),
             };
     }
     if (!converts)

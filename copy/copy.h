@@ -3,25 +3,50 @@
  *
  * A caller checks the pair, and asks whether it overlaps. If so it makes two copies, through a
  * temporary. Each copy then becomes a layout, which copy/host.h or copy/device.h runs.
+ *
+ * For `dst[...] = src * scale + shift`, the caller also checks the two terms, and gives them with
+ * the source. Through a temporary, they go with the second copy. A layout points at their values,
+ * which must last until the copy ends and must not overlap `dst`.
  */
 #pragma once
 
 #include "copy/layout.h"
 #include "proto/view.h"
+#include "util/bytes.h"
+
+/* A row-major array of doubles in host memory, at any alignment. All zeros is an absent term. */
+struct copy_term {
+    struct span values;
+    int ndim;
+    int64_t shape[LIMIT_DIMENSIONS];
+};
+
+struct copy_affine {
+    struct copy_term scale;
+    struct copy_term shift;
+};
 
 /* A checked view, and the address of its block on the host or on a device. */
 struct copy_side {
     const struct view *view;
     uint64_t base;
+    const struct copy_affine *affine; /* a source's checked terms, or NULL */
 };
 
 /* Fails if the shapes do not broadcast, the dtypes do not convert, or `dst` overlaps itself. */
 MUST_USE tpier_status copy_check(const struct view *dst, const struct view *src);
 
+/*
+ * For a checked pair, and terms that need not be trusted. Fails if a term's values do not fill its
+ * shape, if it does not broadcast to `dst`, or if either dtype has no arithmetic.
+ */
+MUST_USE tpier_status copy_check_affine(const struct view *dst, const struct view *src,
+                                        const struct copy_affine *affine);
+
 enum copy_overlap {
     COPY_APART,
     COPY_MAY_OVERLAP,
-    COPY_CHANGES_NOTHING, /* no elements, or each onto itself */
+    COPY_CHANGES_NOTHING, /* no elements, or each onto itself unchanged */
 };
 
 /* For a checked pair. Their addresses are compared only if they are `in_same_memory`. */

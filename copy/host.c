@@ -1,5 +1,6 @@
 #include "copy/host.h"
 
+#include "copy/convert.h"
 #include "util/system.h"
 
 #include <stdatomic.h>
@@ -87,12 +88,15 @@ struct cursor {
     int64_t position[COPY_MAX_RANK];
     uint64_t dst;
     uint64_t src;
+    int64_t scale; /* offsets */
+    int64_t shift;
 };
 
 static struct copy_dim in_tiles(struct copy_dim dim, int64_t tile_extent)
 {
     return (struct copy_dim){ DIV_ROUND_UP(dim.extent, tile_extent), dim.dst * tile_extent,
-                              dim.src * tile_extent };
+                              dim.src * tile_extent, dim.scale * tile_extent,
+                              dim.shift * tile_extent };
 }
 
 static void cursor_turn(struct cursor *cursor, int wheel, int64_t amount)
@@ -100,6 +104,8 @@ static void cursor_turn(struct cursor *cursor, int wheel, int64_t amount)
     cursor->position[wheel] += amount;
     cursor->dst += (uint64_t)(amount * cursor->wheels[wheel].dst);
     cursor->src += (uint64_t)(amount * cursor->wheels[wheel].src);
+    cursor->scale += amount * cursor->wheels[wheel].scale;
+    cursor->shift += amount * cursor->wheels[wheel].shift;
 }
 
 static void cursor_advance(struct cursor *cursor)
@@ -109,6 +115,12 @@ static void cursor_advance(struct cursor *cursor)
     for (; wheel > 0 && cursor->position[wheel] + 1 == cursor->wheels[wheel].extent; wheel--)
         cursor_turn(cursor, wheel, -cursor->position[wheel]);
     cursor_turn(cursor, wheel, 1);
+}
+
+static const char *term_at(const struct layout_term *term, int64_t offset, const double *if_absent)
+{
+    return term->array ? (const char *)(uintptr_t)term->array + term->offset + offset
+                       : (const char *)if_absent;
 }
 
 void host_copy_step(const struct host_copy *copy, int64_t step)
@@ -147,6 +159,13 @@ void host_copy_step(const struct host_copy *copy, int64_t step)
 
         tile.dst = (char *)(uintptr_t)cursor.dst;
         tile.src = (const char *)(uintptr_t)cursor.src;
+        if (layout_is_affine(layout)) {
+            static const double no_scale = AFFINE_NO_SCALE;
+            static const double no_shift = AFFINE_NO_SHIFT;
+
+            tile.scale = term_at(&layout->scale, cursor.scale, &no_scale);
+            tile.shift = term_at(&layout->shift, cursor.shift, &no_shift);
+        }
         tile.rows.extent = MIN(rows_left, copy->tile_rows);
         tile.columns.extent = MIN(columns_left, copy->tile_columns);
         copy->kernel(&tile);

@@ -2,6 +2,17 @@
  * A copy as the engine sees it: two addresses and a nest of loops, with strides in bytes. A copy
  * between equal dtypes moves plain bytes, and its innermost loop runs over those of one element.
  * The CUDA kernels include this file too.
+ *
+ * An affine copy is `dst = src * scale + shift`, as convert_affine() defines it. Its two terms are
+ * arrays of doubles, which the same loops walk. Its types are never SCALAR_BYTE, even if they are
+ * equal, so its plan is always COPY_CONVERT. The element with indexes i[] takes its scale from
+ *
+ *     scale.array + scale.offset + sum of i[d] * dims[d].scale
+ *
+ * and its shift likewise. A term that is absent has all of those 0, and stands for AFFINE_NO_SCALE
+ * or AFFINE_NO_SHIFT. The arrays lie in host memory, at any alignment, and never overlap dst. To
+ * run on a device, upload `size` bytes of each and replace `array`. A piece of a layout keeps the
+ * whole arrays, and copy_layout_advance() moves its offsets.
  */
 #pragma once
 
@@ -35,11 +46,21 @@ struct copy_dim {
     int64_t extent; /* at least 1 */
     int64_t dst;    /* strides */
     int64_t src;
+    int64_t scale;
+    int64_t shift;
+};
+
+struct layout_term {
+    uint64_t array; /* its address, or 0 if the term is absent */
+    int64_t size;   /* of the whole array */
+    int64_t offset; /* of the first element's value */
 };
 
 struct copy_layout {
     uint64_t dst; /* the addresses of the first elements */
     uint64_t src;
+    struct layout_term scale;
+    struct layout_term shift;
     enum scalar_type dst_type;
     enum scalar_type src_type;
     int rank;

@@ -18,6 +18,14 @@ enum {
         (b) = held;             \
     } while (0)
 
+void copy_layout_advance(struct copy_layout *layout, const struct copy_dim *dim, int64_t steps)
+{
+    layout->dst += (uint64_t)(steps * dim->dst);
+    layout->src += (uint64_t)(steps * dim->src);
+    layout->scale.offset += steps * dim->scale;
+    layout->shift.offset += steps * dim->shift;
+}
+
 static bool belongs_outside(const struct copy_dim *a, const struct copy_dim *b)
 {
     /* Subtracting 1 makes a stride of 0 the largest. */
@@ -34,10 +42,8 @@ static void flip_and_sort(struct copy_layout *layout)
         if (dim.extent == 1)
             continue;
         if (dim.dst < 0) {
-            layout->dst += (uint64_t)((dim.extent - 1) * dim.dst);
-            layout->src += (uint64_t)((dim.extent - 1) * dim.src);
-            dim.dst = -dim.dst;
-            dim.src = -dim.src;
+            copy_layout_advance(layout, &dim, dim.extent - 1);
+            dim = (struct copy_dim){ dim.extent, -dim.dst, -dim.src, -dim.scale, -dim.shift };
         }
 
         int place = rank++;
@@ -48,6 +54,13 @@ static void flip_and_sort(struct copy_layout *layout)
     layout->rank = rank;
 }
 
+static bool continues(const struct copy_dim *outer, const struct copy_dim *inner)
+{
+    return outer->dst == inner->extent * inner->dst && outer->src == inner->extent * inner->src &&
+           outer->scale == inner->extent * inner->scale &&
+           outer->shift == inner->extent * inner->shift;
+}
+
 void copy_layout_simplify(struct copy_layout *layout)
 {
     int rank = 0;
@@ -56,8 +69,7 @@ void copy_layout_simplify(struct copy_layout *layout)
     for (int i = 0; i < layout->rank; i++) {
         struct copy_dim dim = layout->dims[i];
 
-        if (rank && layout->dims[rank - 1].dst == dim.extent * dim.dst &&
-            layout->dims[rank - 1].src == dim.extent * dim.src)
+        if (rank && continues(&layout->dims[rank - 1], &dim))
             dim.extent *= layout->dims[--rank].extent;
         layout->dims[rank++] = dim;
     }

@@ -36,9 +36,12 @@ void copy_plan_init(struct copy_plan *plan, const struct copy_layout *layout,
 
 /*
  * Gives the same copy with dst strides positive and falling, unit dimensions dropped, and
- * neighbours merged where both sides allow. A dst stride of 0 goes outermost.
+ * neighbours merged where every stride allows. A dst stride of 0 goes outermost.
  */
 void copy_layout_simplify(struct copy_layout *layout);
 
-/* Exchanges the parts of dst and src. */
+/* Moves the first element `steps` along `dim`, in dst, in src and in the terms. */
+void copy_layout_advance(struct copy_layout *layout, const struct copy_dim *dim, int64_t steps);
+
+/* Exchanges the parts of dst and src. The terms stay as they are. */
 void copy_layout_mirror(struct copy_layout *layout);

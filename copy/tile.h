@@ -13,6 +13,8 @@ enum {
 struct tile {
     char *dst;
     const char *src;
+    const char *scale; /* NULL unless the copy is affine, and then neither is */
+    const char *shift;
     struct copy_dim rows;
     struct copy_dim columns;
     enum scalar_type dst_type;

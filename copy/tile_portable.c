@@ -80,6 +80,14 @@ static ALWAYS_INLINE void move_scalar(void *dst, const void *src, int size)
         memcpy(dst, src, 8);
 }
 
+static double load_term(const char *address)
+{
+    double value;
+
+    memcpy(&value, address, sizeof value);
+    return value;
+}
+
 void tile_convert(const struct tile *tile)
 {
     const enum scalar_type from = tile->src_type;
@@ -93,7 +101,12 @@ void tile_convert(const struct tile *tile)
             uint64_t bits = 0;
 
             move_scalar(&bits, tile->src + i * outer.src + j * inner.src, scalar_size(from));
-            bits = convert_scalar(bits, from, to);
+            if (tile->scale)
+                bits = convert_affine(bits, from, to,
+                                      load_term(tile->scale + i * outer.scale + j * inner.scale),
+                                      load_term(tile->shift + i * outer.shift + j * inner.shift));
+            else
+                bits = convert_scalar(bits, from, to);
             move_scalar(tile->dst + i * outer.dst + j * inner.dst, &bits, scalar_size(to));
         }
     }

@@ -118,8 +118,58 @@ START_TEST(the_planner_finds_the_simplest_form)
 }
 END_TEST
 
+static struct copy_term term_of(const double *values, int64_t rows, int64_t columns)
+{
+    return (struct copy_term){ { (const void *)values, (size_t)(rows * columns) * sizeof *values },
+                               2,
+                               { rows, columns } };
+}
+
+START_TEST(terms_broadcast_and_follow_a_reversed_destination)
+{
+    const struct view dst = { { DTYPE_FLOAT, 32, 1 }, 2, 20, { 2, 3 }, { -3, -1 } };
+    const struct view src = { { DTYPE_UINT, 8, 1 }, 2, 0, { 2, 3 }, { 3, 1 } };
+    const uint8_t pixels[] = { 1, 2, 3, 4, 5, 6 };
+    const double scale[] = { 1, 10, 100 };
+    const double shift[] = { 0.5, 0.25 };
+    const struct copy_affine affine = { term_of(scale, 1, 3), term_of(shift, 2, 1) };
+    const float expected[] = { 600.25F, 50.25F, 4.25F, 300.5F, 20.5F, 1.5F };
+    float found[6];
+    struct copy_layout layout;
+
+    ck_assert_int_eq(copy_check_affine(&dst, &src, &affine), TPIER_OK);
+    copy_layout_init(&layout, (struct copy_side){ &dst, (uintptr_t)found },
+                     (struct copy_side){ &src, (uintptr_t)pixels, &affine });
+    host_copy_run(&layout, 1);
+    ck_assert_mem_eq(found, expected, sizeof expected);
+}
+END_TEST
+
+START_TEST(unsound_terms_are_refused)
+{
+    const struct view real = { { DTYPE_FLOAT, 32, 1 }, 2, 0, { 2, 3 }, { 3, 1 } };
+    const struct view complex = { { DTYPE_COMPLEX, 64, 1 }, 2, 0, { 2, 3 }, { 3, 1 } };
+    const double values[6] = { 0 };
+    struct copy_affine affine = { .shift = term_of(values, 3, 2) };
+
+    ck_assert_int_eq(copy_check_affine(&real, &real, &affine), TPIER_ERR_INVALID);
+    affine.shift = term_of(values, 2, 3);
+    ck_assert_int_eq(copy_check_affine(&real, &real, &affine), TPIER_OK);
+    ck_assert_int_eq(copy_check_affine(&complex, &complex, &affine), TPIER_ERR_UNSUPPORTED);
+    ck_assert_int_eq(
+        copy_overlap((struct copy_side){ &real, 0 }, (struct copy_side){ &real, 0, &affine }, true),
+        COPY_MAY_OVERLAP);
+    affine.shift.values.size = 0;
+    ck_assert_int_eq(copy_check_affine(&real, &real, &affine), TPIER_ERR_INVALID);
+    affine.shift.ndim = LIMIT_DIMENSIONS + 1;
+    ck_assert_int_eq(copy_check_affine(&real, &real, &affine), TPIER_ERR_LIMIT);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
+    tcase_add_test(tests, terms_broadcast_and_follow_a_reversed_destination);
+    tcase_add_test(tests, unsound_terms_are_refused);
     tcase_add_loop_test(tests, random_pairs_reach_every_kernel, 0, 2);
     tcase_add_loop_test(tests, transposes_at_the_edges_of_blocks_and_bands, 0, 2 * COPY_WIDTHS);
     tcase_add_test(tests, the_planner_finds_the_simplest_form);
