@@ -9,4 +9,8 @@ enum {
     LIMIT_FRAME_BYTES = 64 << 20,
     LIMIT_CLIENTS = 4096,
     LIMIT_PENDING_REQUESTS = 1024, /* per connection */
+    LIMIT_CHANNEL_RECEIVERS = 255,
+    LIMIT_CHANNEL_GROUPS = 64,
+    LIMIT_CHANNEL_CAPACITY = 1 << 20,
+    LIMIT_CHANNEL_SLOTS = 1 << 21, /* records that are being filled, unread or kept */
 };

@@ -31,6 +31,27 @@ MUST_USE tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void
 void cancellation_block(void);
 void cancellation_unblock(void);
 
+/* Fetches a cache line in one trip, where a read and then a write would take two. */
+static inline void prefetch_for_write(const void *address)
+{
+#ifdef __x86_64__
+    /* Compilers emit a plain prefetch unless told of this, which older processors ignore. */
+    __asm__("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
+/* For the body of a loop that polls memory. */
+static inline void cpu_relax(void)
+{
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 /* How many CPUs this process may run on. */
 unsigned cpu_count(void);
 

@@ -1,0 +1,601 @@
+/*
+ * Atomics here are sequentially consistent unless they say otherwise. The protocol rests on pairs
+ * in which one side writes A and reads B while the other writes B and reads A, so that at least one
+ * sees the other. Comments name each pair, and no weaker order would keep them.
+ */
+#include "proto/ring.h"
+
+#include "util/system.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+_Static_assert(sizeof(struct ring_slot) == 256 && offsetof(struct ring, slots) % 128 == 0,
+               "a slot's control words fill one cache line");
+
+enum {
+    ATTEMPTS = 64,
+
+    /* An entry is a tag, then a slot. The tag is the low bits of 1 + its position. */
+    SLOT_BITS = 22,
+
+    /* A slot's state is its lease, then its uses, then these. */
+    OWNED = 1,
+    PINNED = 2,
+    ONE_USE = 4,
+
+    /* A bell is a count of its rings, then this. */
+    SOMEONE_SLEEPS = 1,
+
+    GENERATION_SHIFT = 56,
+};
+
+#define POSITION_MASK ((UINT64_C(1) << GENERATION_SHIFT) - 1)
+#define BIT64(index) (UINT64_C(1) << (index) % 64)
+#define BIT32(index) (UINT32_C(1) << (index) % 32)
+
+/* For fields that a later compare-and-swap or flag publishes. */
+#define store_relaxed(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
+
+static uint64_t entry_mask(const struct ring *ring)
+{
+    return ring->entry_mask & (LIMIT_CHANNEL_CAPACITY - 1);
+}
+
+static uint64_t entry_at(const struct ring *ring, uint64_t position)
+{
+    return ring->entries[position & entry_mask(ring)];
+}
+
+/* Negative if the position is yet to come, 0 if this is its entry, positive if it has been lapped.
+ */
+static int64_t entry_age(uint64_t entry, uint64_t position)
+{
+    return (int64_t)(entry - ((position + 1) << SLOT_BITS)) >> SLOT_BITS;
+}
+
+static bool is_published(const struct ring *ring, uint64_t position)
+{
+    return entry_age(entry_at(ring, position), position) >= 0;
+}
+
+/* Past every record that was published before the call. The tail lags by one at most. */
+static uint64_t end_of(const struct ring *ring)
+{
+    const uint64_t tail = ring->tail;
+
+    return (tail + is_published(ring, tail)) & POSITION_MASK;
+}
+
+/* A `keep_last` group is never more than that far behind, whatever its cursor says. */
+static uint64_t next_for(uint64_t cursor, uint32_t keep_last, uint64_t end)
+{
+    const uint64_t position = cursor & POSITION_MASK;
+
+    return keep_last && end > position + keep_last ? end - keep_last : position;
+}
+
+/* ---- Slots */
+
+/* The tail comes first: a group that is missed here goes live later, and so starts past it. */
+struct ring_horizon ring_survey(const struct ring *ring, uint32_t capacity)
+{
+    const uint64_t tail = ring->tail;
+    struct ring_horizon horizon = { tail, tail + capacity };
+
+    for (uint64_t live = ring->live_groups; live; live &= live - 1) {
+        const struct ring_group *group = &ring->groups[__builtin_ctzll(live)];
+        const uint32_t keep_last = group->keep_last;
+        const uint64_t next = next_for(group->cursor, keep_last, tail);
+
+        /* A `keep_last` group may be vacated at any moment, and then its entries must last. */
+        const uint64_t room_until = next + (keep_last ? entry_mask(ring) + 1 : capacity);
+
+        horizon.passed = MIN(horizon.passed, next);
+        horizon.room_until = MIN(horizon.room_until, room_until);
+    }
+    return horizon;
+}
+
+/* The head of the record that a slot was last sent in, unless that head has moved on. */
+static const struct ring_slot *head_of(const struct ring *ring, uint32_t slot, uint64_t sent_until)
+{
+    const uint32_t head = ring->slots[slot].head % LIMIT_CHANNEL_SLOTS;
+
+    return sent_until && ring->slots[head].sent_until == sent_until ? &ring->slots[head] : NULL;
+}
+
+/* `passed` was read before the holders are. ring_claim() writes them in the other order. */
+bool ring_slot_is_drained(const struct ring *ring, uint32_t slot, uint64_t passed)
+{
+    const uint64_t sent_until = ring->slots[slot].sent_until;
+    const struct ring_slot *head = head_of(ring, slot, sent_until);
+    uint64_t holders = 0;
+
+    for (int i = 0; head && i < RING_HOLDER_WORDS; i++)
+        holders |= head->holders[i];
+    return sent_until <= passed && !holders;
+}
+
+static enum ring_slot_use use_of(uint64_t state, uint32_t lease)
+{
+    if (state >> 32 != lease)
+        return RING_SLOT_REVOKED;
+    return state & (OWNED | PINNED) ? RING_SLOT_BUSY : RING_SLOT_FREE;
+}
+
+enum ring_slot_use ring_slot_use(const struct ring *ring, uint32_t slot, uint32_t lease)
+{
+    /* A sender asks this about a slot that it is about to write. */
+    prefetch_for_write(&ring->slots[slot]);
+    return use_of(ring->slots[slot].state, lease);
+}
+
+/*
+ * The state is read after the holders were: a pin is set before the receiver that asked for it
+ * lets go. The swap decides the race with ring_slot_revoke().
+ */
+enum ring_slot_use ring_slot_take(struct ring *ring, uint32_t slot, uint32_t lease)
+{
+    struct ring_slot *taken = &ring->slots[slot];
+    uint64_t state = taken->state;
+    const enum ring_slot_use use = use_of(state, lease);
+    const uint64_t owned = (uint64_t)lease << 32 | (uint32_t)(state + ONE_USE) | OWNED;
+
+    if (use != RING_SLOT_FREE)
+        return use;
+    if (!atomic_compare_exchange_strong(&taken->state, &state, owned))
+        return state >> 32 == lease ? RING_SLOT_BUSY : RING_SLOT_REVOKED;
+    store_relaxed(&taken->sent_until, 0);
+    return RING_SLOT_FREE;
+}
+
+void ring_slot_disown(struct ring *ring, uint32_t slot)
+{
+    ring->slots[slot].state &= ~(uint64_t)OWNED;
+}
+
+void ring_slot_release(struct ring *ring, uint32_t slot, unsigned receiver)
+{
+    ring->slots[slot].holders[receiver / 64] &= ~BIT64(receiver);
+}
+
+bool ring_slot_is_owned(const struct ring *ring, uint32_t slot)
+{
+    return ring->slots[slot].state & OWNED;
+}
+
+bool ring_slot_is_pinned(const struct ring *ring, uint32_t slot)
+{
+    return ring->slots[slot].state & PINNED;
+}
+
+bool ring_slot_is_held_by(const struct ring *ring, uint32_t slot, unsigned receiver)
+{
+    const struct ring_slot *head = head_of(ring, slot, ring->slots[slot].sent_until);
+
+    return head && head->holders[receiver / 64] & BIT64(receiver);
+}
+
+/* ---- Sending */
+
+static bool has_room_at(const struct ring *ring, struct ring_writer *writer, uint64_t position)
+{
+    if (position >= writer->horizon.room_until)
+        writer->horizon = ring_survey(ring, writer->capacity);
+    return position < writer->horizon.room_until;
+}
+
+bool ring_has_room(const struct ring *ring, struct ring_writer *writer)
+{
+    return has_room_at(ring, writer, ring->tail);
+}
+
+void ring_slot_describe(struct ring *ring, uint32_t slot, struct span contents,
+                        uint32_t record_size, bool is_private)
+{
+    struct ring_slot *head = &ring->slots[slot];
+
+    /* A stream's records are mostly alike, and what is not written stays in the readers' caches. */
+    if (memcmp(head->record, contents.data, contents.size) != 0)
+        memcpy(head->record, contents.data, contents.size);
+    store_relaxed(&head->record_size, record_size);
+    store_relaxed(&head->is_private, is_private);
+}
+
+static void mark_sent(struct ring *ring, const uint32_t *slots, size_t n_slots, uint64_t sent_until)
+{
+    for (size_t i = 0; i < n_slots; i++) {
+        store_relaxed(&ring->slots[slots[i]].head, slots[0]);
+        store_relaxed(&ring->slots[slots[i]].sent_until, sent_until);
+    }
+}
+
+/* Anyone may do this, so a sender that halts after publishing holds up nobody. */
+static void pass_tail(struct ring *ring, uint64_t published)
+{
+    atomic_compare_exchange_strong(&ring->tail, &published, published + 1);
+}
+
+enum ring_result ring_publish(struct ring *ring, struct ring_writer *writer, const uint32_t *slots,
+                              size_t n_slots, uint64_t *position)
+{
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        const uint64_t tail = ring->tail;
+        _Atomic uint64_t *entry = &ring->entries[tail & entry_mask(ring)];
+        uint64_t old = *entry;
+
+        if (entry_age(old, tail) >= 0) {
+            pass_tail(ring, tail);
+            continue;
+        }
+        if (!has_room_at(ring, writer, tail))
+            return RING_BLOCKED;
+
+        /* The swap publishes the slots, and all that was written to their blocks. */
+        mark_sent(ring, slots, n_slots, tail + 1);
+        if (atomic_compare_exchange_strong(entry, &old, (tail + 1) << SLOT_BITS | slots[0])) {
+            pass_tail(ring, tail);
+            *position = tail;
+            return RING_DONE;
+        }
+        mark_sent(ring, slots, n_slots, 0);
+    }
+    return RING_CONTENDED;
+}
+
+/* ---- Receiving */
+
+/*
+ * The bit is set before the cursor moves, so a sender that sees the cursor sees the bit. It belongs
+ * to the thread that set it: another that finds it set neither relies on it nor clears it.
+ */
+static bool hold_and_advance(struct ring *ring, const struct ring_reader *reader, uint64_t cursor,
+                             const struct ring_claim *claim)
+{
+    struct ring_group *group = &ring->groups[reader->group];
+    struct ring_slot *slot = &ring->slots[claim->slot];
+    const uint64_t bit = BIT64(reader->receiver);
+
+    /* These three lines are in other processors' caches, and can travel together. */
+    prefetch_for_write(slot);
+    prefetch_for_write(&group->cursor);
+    __builtin_prefetch(slot->record);
+    if (atomic_fetch_or(&slot->holders[reader->receiver / 64], bit) & bit)
+        return false;
+
+    /* A sender publishes what supersedes this record before it looks at the record's bits. */
+    bool superseded = reader->keep_last && is_published(ring, claim->position + reader->keep_last);
+    if (!superseded &&
+        atomic_compare_exchange_strong(&group->cursor, &cursor, cursor + claim->dropped + 1))
+        return true;
+    ring_slot_release(ring, claim->slot, reader->receiver);
+    return false;
+}
+
+enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
+                            struct ring_claim *claim)
+{
+    _Atomic uint64_t *shared_cursor = &ring->groups[reader->group].cursor;
+
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        uint64_t cursor = *shared_cursor;
+        const uint64_t end = reader->keep_last ? end_of(ring) : 0;
+        const uint64_t position = next_for(cursor, reader->keep_last, end);
+        const uint64_t entry = entry_at(ring, position);
+        const int64_t age = entry_age(entry, position);
+
+        if (cursor >> GENERATION_SHIFT != reader->generation)
+            return RING_EXPELLED;
+        if (age < 0)
+            return RING_BLOCKED;
+
+        *claim = (struct ring_claim){
+            .position = position,
+            .dropped = position - (cursor & POSITION_MASK),
+            .slot = (uint32_t)(entry % (1U << SLOT_BITS)),
+        };
+        const uint32_t n_slots = ring->n_slots;
+        if (age == 0 && claim->slot < MIN(n_slots, LIMIT_CHANNEL_SLOTS)) {
+            if (hold_and_advance(ring, reader, cursor, claim))
+                return RING_DONE;
+        } else if (age == 0 || !reader->keep_last) {
+            /* Either the cursor has moved on, or its entry is garbage and is stepped over. */
+            if (atomic_compare_exchange_strong(shared_cursor, &cursor, cursor + claim->dropped + 1))
+                return RING_DAMAGED;
+        }
+    }
+    return RING_CONTENDED;
+}
+
+uint32_t ring_slot_read(const struct ring *ring, uint32_t slot,
+                        uint8_t contents[static RING_INLINE_BYTES])
+{
+    const uint32_t size = ring->slots[slot].record_size;
+
+    memcpy(contents, ring->slots[slot].record, MIN(size, RING_INLINE_BYTES));
+    return size;
+}
+
+/* In the order in which a record can change hands: a group, its receiver, and then a pin. */
+bool ring_slot_is_exclusive(const struct ring *ring, uint32_t slot,
+                            const struct ring_reader *reader)
+{
+    const struct ring_slot *head = &ring->slots[slot];
+
+    if (!head->is_private || ring->live_groups != BIT64(reader->group))
+        return false;
+    for (unsigned i = 0; i < RING_HOLDER_WORDS; i++)
+        if (head->holders[i] != (i == reader->receiver / 64 ? BIT64(reader->receiver) : 0))
+            return false;
+    return !ring_slot_is_pinned(ring, slot);
+}
+
+struct ring_senders ring_senders(const struct ring *ring)
+{
+    const uint64_t senders = ring->senders;
+
+    return (struct ring_senders){ (uint32_t)senders, (uint32_t)(senders >> 32), ring->n_failures };
+}
+
+void ring_read_cause(const struct ring *ring, char cause[static RING_CAUSE_BYTES])
+{
+    memcpy(cause, ring->cause, RING_CAUSE_BYTES);
+    cause[RING_CAUSE_BYTES - 1] = '\0';
+}
+
+uint32_t ring_count_groups(const struct ring *ring)
+{
+    return ring->n_groups;
+}
+
+bool ring_is_deleted(const struct ring *ring)
+{
+    return ring->deleted;
+}
+
+/*
+ * ---- Sleeping
+ *
+ * A sleeper sets its flag and then reads the ring; a waker writes the ring and then reads the flag.
+ * A waker clears the flag, so a sleeper that dies costs one system call, and no more.
+ */
+
+struct ring_alarm ring_set_sender_alarm(struct ring *ring)
+{
+    return (struct ring_alarm){ &ring->senders_bell, ring->senders_bell |= SOMEONE_SLEEPS,
+                                FUTEX_BITSET_MATCH_ANY };
+}
+
+struct ring_alarm ring_set_receiver_alarm(struct ring *ring, unsigned receiver)
+{
+    _Atomic uint32_t *word = &ring->sleeping_receivers[receiver / 32];
+
+    return (struct ring_alarm){ word, *word |= BIT32(receiver), BIT32(receiver) };
+}
+
+static bool take_alarm(struct ring *ring, unsigned receiver)
+{
+    _Atomic uint32_t *word = &ring->sleeping_receivers[receiver / 32];
+    const uint32_t bit = BIT32(receiver);
+
+    return (*word & bit) && (atomic_fetch_and(word, ~bit) & bit);
+}
+
+void ring_clear_receiver_alarm(struct ring *ring, unsigned receiver)
+{
+    take_alarm(ring, receiver);
+}
+
+bool ring_sleep(struct ring_alarm alarm, int64_t deadline)
+{
+    const struct timespec at = { deadline / SECOND, deadline % SECOND };
+
+    return syscall(SYS_futex, alarm.word, FUTEX_WAIT_BITSET, alarm.unrung, &at, NULL,
+                   alarm.sleepers) == 0 ||
+           errno != EINTR;
+}
+
+static void wake(_Atomic uint32_t *word, uint32_t sleepers)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, sleepers);
+}
+
+void ring_wake_senders(struct ring *ring)
+{
+    uint32_t bell = ring->senders_bell;
+
+    /* Adding one clears the flag and counts the ring. If the swap fails, another has done both. */
+    if ((bell & SOMEONE_SLEEPS) &&
+        atomic_compare_exchange_strong(&ring->senders_bell, &bell, bell + 1))
+        wake(&ring->senders_bell, FUTEX_BITSET_MATCH_ANY);
+}
+
+static bool wake_if_asleep(struct ring *ring, unsigned receiver)
+{
+    if (!take_alarm(ring, receiver))
+        return false;
+    wake(&ring->sleeping_receivers[receiver / 32], BIT32(receiver));
+    return true;
+}
+
+void ring_wake_receiver(struct ring *ring, unsigned receiver)
+{
+    wake_if_asleep(ring, receiver);
+}
+
+static void wake_one_member(struct ring *ring, const struct ring_group *group)
+{
+    for (unsigned i = 0; i < RING_SLEEPER_WORDS; i++)
+        for (uint32_t left = ring->sleeping_receivers[i] & group->members[i]; left;
+             left &= left - 1)
+            if (wake_if_asleep(ring, 32 * i + (unsigned)__builtin_ctz(left)))
+                return;
+}
+
+void ring_wake_receivers(struct ring *ring)
+{
+    uint32_t sleepers = 0;
+
+    for (int i = 0; i < RING_SLEEPER_WORDS; i++)
+        sleepers |= ring->sleeping_receivers[i];
+    for (uint64_t live = sleepers ? ring->live_groups : 0; live; live &= live - 1)
+        wake_one_member(ring, &ring->groups[__builtin_ctzll(live)]);
+}
+
+void ring_wake_all(struct ring *ring)
+{
+    ring_wake_senders(ring);
+    for (int i = 0; i < RING_SLEEPER_WORDS; i++)
+        if (atomic_exchange(&ring->sleeping_receivers[i], 0))
+            wake(&ring->sleeping_receivers[i], FUTEX_BITSET_MATCH_ANY);
+}
+
+/* ---- The daemon's part */
+
+void ring_init(struct ring *ring)
+{
+    ring->live_groups = 1;
+    ring_set_entries(ring, RING_LEAST_ENTRIES);
+}
+
+void ring_set_entries(struct ring *ring, uint32_t n_entries)
+{
+    ring->entry_mask = n_entries - 1;
+}
+
+/* The group has no members, so nothing else writes its cursor. */
+static void move_cursor(struct ring_group *group, uint64_t position)
+{
+    group->cursor = (group->cursor & ~POSITION_MASK) | position;
+}
+
+/*
+ * The group goes live before the end is read, and ring_survey() reads the two in the other order.
+ * So no sender has reused, or will overrun, what the group starts at. Until then its old cursor
+ * holds senders up.
+ */
+void ring_group_start(struct ring *ring, unsigned group, uint32_t keep_last)
+{
+    ring->groups[group].keep_last = keep_last;
+    ring->live_groups |= BIT64(group);
+    move_cursor(&ring->groups[group], end_of(ring));
+}
+
+void ring_group_occupy(struct ring *ring, unsigned group, uint32_t keep_last)
+{
+    ring->groups[group].keep_last = keep_last;
+}
+
+static void expel_members(struct ring_group *group)
+{
+    group->cursor += UINT64_C(1) << GENERATION_SHIFT;
+}
+
+/* As in ring_group_start(), senders are held up first, and the end is read second. */
+void ring_group_vacate(struct ring *ring, unsigned group, uint32_t keep_last)
+{
+    struct ring_group *vacant = &ring->groups[group];
+
+    expel_members(vacant);
+    vacant->keep_last = 0;
+    move_cursor(vacant, next_for(vacant->cursor, keep_last, end_of(ring)));
+}
+
+void ring_group_end(struct ring *ring, unsigned group)
+{
+    expel_members(&ring->groups[group]);
+    ring->live_groups &= ~BIT64(group);
+}
+
+unsigned ring_group_add(struct ring *ring, unsigned group, unsigned receiver)
+{
+    ring->groups[group].members[receiver / 32] |= BIT32(receiver);
+    return (unsigned)(ring->groups[group].cursor >> GENERATION_SHIFT);
+}
+
+void ring_group_remove(struct ring *ring, unsigned group, unsigned receiver)
+{
+    ring->groups[group].members[receiver / 32] &= ~BIT32(receiver);
+}
+
+uint64_t ring_group_unread(const struct ring *ring, unsigned group)
+{
+    const uint64_t cursor = ring->groups[group].cursor;
+    const uint64_t end = end_of(ring);
+    const uint64_t next = next_for(cursor, ring->groups[group].keep_last, end);
+
+    return end > next ? end - next : 0;
+}
+
+void ring_set_groups(struct ring *ring, uint32_t n_groups)
+{
+    ring->n_groups = n_groups;
+}
+
+/* The failures come first here, and last in ring_senders(). */
+void ring_set_senders(struct ring *ring, struct ring_senders senders)
+{
+    ring->n_failures = senders.failures;
+    ring->senders = (uint64_t)senders.left << 32 | senders.open;
+}
+
+void ring_set_cause(struct ring *ring, const char *cause)
+{
+    const size_t length = strnlen(cause, RING_CAUSE_BYTES - 1);
+
+    memcpy(ring->cause, cause, length);
+    ring->cause[length] = '\0';
+}
+
+void ring_set_deleted(struct ring *ring)
+{
+    ring->deleted = true;
+}
+
+void ring_settle_tail(struct ring *ring)
+{
+    const uint64_t tail = ring->tail;
+
+    if (is_published(ring, tail))
+        pass_tail(ring, tail);
+}
+
+/* The holders are left alone: a receiver that is about to lose a race may have a bit there. */
+void ring_slot_grant(struct ring *ring, uint32_t slot, uint32_t lease, uint32_t n_slots)
+{
+    ring->slots[slot].sent_until = 0;
+    ring->slots[slot].state = (uint64_t)lease << 32;
+    ring->n_slots = n_slots;
+}
+
+uint64_t ring_slot_stamp(const struct ring *ring, uint32_t slot)
+{
+    return ring->slots[slot].state;
+}
+
+bool ring_slot_revoke(struct ring *ring, uint32_t slot, uint64_t stamp, uint64_t passed)
+{
+    return !(stamp & OWNED) && ring_slot_is_drained(ring, slot, passed) &&
+           atomic_compare_exchange_strong(&ring->slots[slot].state, &stamp, 0);
+}
+
+void ring_slot_adopt(struct ring *ring, uint32_t slot)
+{
+    if (ring->slots[slot].sent_until > end_of(ring))
+        ring->slots[slot].sent_until = 0;
+    ring_slot_disown(ring, slot);
+}
+
+void ring_slot_pin(struct ring_slot *slot)
+{
+    slot->state |= PINNED;
+}
+
+void ring_slot_unpin(struct ring_slot *slot)
+{
+    slot->state &= ~(uint64_t)PINNED;
+}

@@ -1,0 +1,245 @@
+/*
+ * A channel's shared memory, and every operation on it. docs/channels.md gives the reasoning, and
+ * tests/model checks it.
+ *
+ * There is no lock, since a member can be killed or stopped at any instruction. Records have
+ * consecutive positions. A sender publishes one by a compare-and-swap on its position's entry,
+ * which names a slot. A receiver sets its bit in that slot, and then claims the position by a
+ * compare-and-swap on its group's cursor. A slot may be reused once every group has passed it and
+ * its bits are clear. The daemon alone adds and removes groups and slots.
+ *
+ * Any member may have written anything here. So each value is read once, each index is masked or
+ * checked, and each loop is bounded.
+ */
+#pragma once
+
+#include "proto/limits.h"
+#include "util/bytes.h"
+#include "util/macros.h"
+
+#include <stdatomic.h>
+
+/* Processors fetch cache lines in pairs. */
+#define RING_APART _Alignas(128)
+
+enum {
+    RING_LEAST_ENTRIES = 4096,
+    RING_INLINE_BYTES = 192,
+    RING_CAUSE_BYTES = 2048,
+    RING_SLEEPER_WORDS = DIV_ROUND_UP(LIMIT_CHANNEL_RECEIVERS, 32),
+    RING_HOLDER_WORDS = DIV_ROUND_UP(LIMIT_CHANNEL_RECEIVERS, 64),
+};
+
+/* A record takes one slot for each block that its sender leases. Entries name the first: its head.
+ */
+struct ring_slot {
+    _Atomic uint64_t state;      /* the lease's number, a count of uses, and two flags */
+    _Atomic uint64_t sent_until; /* 1 + its record's position, or 0 */
+    _Atomic uint32_t head;
+
+    /* Only a head uses the rest. */
+    _Atomic uint32_t record_size;
+    _Atomic uint32_t is_private; /* its tensors lie in its own slots, and nothing else uses them */
+    uint32_t unused;
+    _Atomic uint64_t holders[RING_HOLDER_WORDS];
+    uint8_t record[RING_INLINE_BYTES]; /* its encoding; if that is longer, the block that has it */
+};
+
+struct ring_group {
+    RING_APART _Atomic uint64_t cursor; /* a generation, and the next position to claim */
+    RING_APART _Atomic uint32_t keep_last;
+    _Atomic uint32_t members[RING_SLEEPER_WORDS];
+};
+
+/* A sparse file: only the entries and the slots in use have pages. */
+struct ring {
+    _Atomic uint64_t live_groups;
+    _Atomic uint64_t senders; /* how many are open, and how many have left */
+    _Atomic uint32_t entry_mask;
+    _Atomic uint32_t n_slots;
+    _Atomic uint32_t n_groups; /* that have members */
+    _Atomic uint32_t deleted;
+    _Atomic uint32_t n_failures;
+    uint8_t cause[RING_CAUSE_BYTES]; /* of a sender's failure */
+
+    RING_APART _Atomic uint64_t tail; /* the next position, or the last if it is only just taken */
+    RING_APART _Atomic uint32_t sleeping_receivers[RING_SLEEPER_WORDS];
+    RING_APART _Atomic uint32_t senders_bell;
+    struct ring_group groups[LIMIT_CHANNEL_GROUPS];
+    _Atomic uint64_t entries[LIMIT_CHANNEL_CAPACITY];
+    struct ring_slot slots[LIMIT_CHANNEL_SLOTS];
+};
+
+enum ring_result {
+    RING_DONE,
+    RING_BLOCKED,   /* it is full, or empty */
+    RING_CONTENDED, /* others kept getting there first */
+    RING_DAMAGED,
+    RING_EXPELLED, /* the group has ended */
+};
+
+/* ---- Slots */
+
+/* What is known of the groups. It stays true, even of groups that join later. */
+struct ring_horizon {
+    uint64_t passed;     /* no group will claim a position below this */
+    uint64_t room_until; /* positions below this may be published */
+};
+
+struct ring_horizon ring_survey(const struct ring *ring, uint32_t capacity);
+
+/* Whether no receiver has the slot's record, or ever will. */
+bool ring_slot_is_drained(const struct ring *ring, uint32_t slot, uint64_t passed);
+
+enum ring_slot_use {
+    RING_SLOT_FREE,
+    RING_SLOT_BUSY, /* its sender has views of it, or the daemon has other uses for its block */
+    RING_SLOT_REVOKED,
+};
+
+enum ring_slot_use ring_slot_use(const struct ring *ring, uint32_t slot, uint32_t lease);
+
+/* Takes a drained slot for its sender, if the result is RING_SLOT_FREE. */
+enum ring_slot_use ring_slot_take(struct ring *ring, uint32_t slot, uint32_t lease);
+
+/* Says that the sender has no more views of a slot that it took. */
+void ring_slot_disown(struct ring *ring, uint32_t slot);
+
+/* Says that a receiver has no more views of a record that it claimed. */
+void ring_slot_release(struct ring *ring, uint32_t slot, unsigned receiver);
+
+bool ring_slot_is_owned(const struct ring *ring, uint32_t slot);
+bool ring_slot_is_pinned(const struct ring *ring, uint32_t slot);
+bool ring_slot_is_held_by(const struct ring *ring, uint32_t slot, unsigned receiver);
+
+/* ---- Sending */
+
+/* One thread at a time may use this. */
+struct ring_writer {
+    uint32_t capacity;
+    struct ring_horizon horizon;
+};
+
+bool ring_has_room(const struct ring *ring, struct ring_writer *writer);
+
+/* `contents` has at most RING_INLINE_BYTES. */
+void ring_slot_describe(struct ring *ring, uint32_t slot, struct span contents,
+                        uint32_t record_size, bool is_private);
+
+/* Publishes the record in the slots, whose first is its head. Then call ring_wake_receivers(). */
+enum ring_result ring_publish(struct ring *ring, struct ring_writer *writer, const uint32_t *slots,
+                              size_t n_slots, uint64_t *position);
+
+/* ---- Receiving */
+
+/* Any number of threads may share this. */
+struct ring_reader {
+    unsigned receiver;
+    unsigned group;
+    unsigned generation;
+    uint32_t keep_last;
+};
+
+struct ring_claim {
+    uint64_t position;
+    uint64_t dropped;
+    uint32_t slot;
+};
+
+/* Then call ring_wake_senders(). */
+enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
+                            struct ring_claim *claim);
+
+/* Copies what ring_slot_describe() was given, and returns the record's size. */
+uint32_t ring_slot_read(const struct ring *ring, uint32_t slot,
+                        uint8_t contents[static RING_INLINE_BYTES]);
+
+/* Whether nobody else has a claimed record, or ever will. */
+bool ring_slot_is_exclusive(const struct ring *ring, uint32_t slot,
+                            const struct ring_reader *reader);
+
+struct ring_senders {
+    uint32_t open;
+    uint32_t left;
+    uint32_t failures;
+};
+
+/* Read this before finding the ring empty: then none of those who left has a record in it. */
+struct ring_senders ring_senders(const struct ring *ring);
+
+/* Copies the cause of the senders' failure. It need not be valid text. */
+void ring_read_cause(const struct ring *ring, char cause[static RING_CAUSE_BYTES]);
+
+uint32_t ring_count_groups(const struct ring *ring);
+bool ring_is_deleted(const struct ring *ring);
+
+/* ---- Sleeping: set an alarm, look at the ring once more, and only then sleep. */
+
+struct ring_alarm {
+    _Atomic uint32_t *word;
+    uint32_t unrung;
+    uint32_t sleepers;
+};
+
+struct ring_alarm ring_set_sender_alarm(struct ring *ring);
+struct ring_alarm ring_set_receiver_alarm(struct ring *ring, unsigned receiver);
+
+/* An alarm that nobody waits for would use up a call that another member needs. */
+void ring_clear_receiver_alarm(struct ring *ring, unsigned receiver);
+
+/* Returns at the alarm or the deadline, or sooner. False if a signal handler ran. */
+bool ring_sleep(struct ring_alarm alarm, int64_t deadline);
+
+/* These make a system call only if someone sleeps. */
+void ring_wake_senders(struct ring *ring);
+void ring_wake_receivers(struct ring *ring); /* one in each group */
+void ring_wake_receiver(struct ring *ring, unsigned receiver);
+void ring_wake_all(struct ring *ring);
+
+/* ---- The daemon's part */
+
+/* Group 0 starts out live and vacant, so that records wait for the first group. */
+void ring_init(struct ring *ring);
+
+/* A power of two, set before anything is published. Every `keep_last` must be below it. */
+void ring_set_entries(struct ring *ring, uint32_t n_entries);
+
+/* Adds a group that starts at the next record. */
+void ring_group_start(struct ring *ring, unsigned group, uint32_t keep_last);
+
+/* Gives a vacant group, with the records that wait in it, to new members. */
+void ring_group_occupy(struct ring *ring, unsigned group, uint32_t keep_last);
+
+/* Both expel any member that still runs. A vacant group keeps its records, and takes more. */
+void ring_group_vacate(struct ring *ring, unsigned group, uint32_t keep_last);
+void ring_group_end(struct ring *ring, unsigned group);
+
+/* Returns the group's generation. */
+unsigned ring_group_add(struct ring *ring, unsigned group, unsigned receiver);
+void ring_group_remove(struct ring *ring, unsigned group, unsigned receiver);
+
+uint64_t ring_group_unread(const struct ring *ring, unsigned group);
+
+void ring_set_groups(struct ring *ring, uint32_t n_groups);
+void ring_set_senders(struct ring *ring, struct ring_senders senders);
+void ring_set_cause(struct ring *ring, const char *cause);
+void ring_set_deleted(struct ring *ring);
+
+/* Completes the step of a sender that halted just after publishing. */
+void ring_settle_tail(struct ring *ring);
+
+/* `lease` is not 0. */
+void ring_slot_grant(struct ring *ring, uint32_t slot, uint32_t lease, uint32_t n_slots);
+
+/* Changes whenever the slot is taken. */
+uint64_t ring_slot_stamp(const struct ring *ring, uint32_t slot);
+
+/* Fails if the slot is in use, or has been taken since `stamp`. A pin does not prevent it. */
+bool ring_slot_revoke(struct ring *ring, uint32_t slot, uint64_t stamp, uint64_t passed);
+
+/* Disowns a slot for a sender that has gone, perhaps in the middle of publishing it. */
+void ring_slot_adopt(struct ring *ring, uint32_t slot);
+
+/* Keeps its sender from taking it. */
+void ring_slot_pin(struct ring_slot *slot);
+void ring_slot_unpin(struct ring_slot *slot);
