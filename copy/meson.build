@@ -41,7 +41,7 @@ endif
 
 copy_library = static_library(
   'copy',
-  copy_sources,
+  copy_sources, 'batch.c', 'footprint.c', 'stage.c',
   c_args: '-DHAVE_CUDA=@0@'.format(have_cuda.to_int()),
   link_whole: vector_kernels,
   dependencies: gpu,

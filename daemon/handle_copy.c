@@ -1,207 +1,112 @@
-/*
- * A copy is one transfer, or two through a temporary: when its views may overlap, and between two
- * GPUs. It keeps its blocks alive, and runs to its end even if its client dies.
- */
-#include "copy/copy.h"
-#include "copy/host.h"
+/* Reads a COPY request, and checks all of it before any byte moves. */
+#include "daemon/copy_job.h"
 #include "daemon/handlers.h"
 
-#include <stdlib.h>
+#include <inttypes.h>
 
-/* A copy this small takes less time than waking a worker does. */
-enum {
-    ELEMENTS_ON_THE_LOOP = 1024,
-    BYTES_ON_THE_LOOP = 32 << 10
-};
-
-struct operand {
+/* The destinations, or the sources. Neighbouring pairs mostly name the same block. */
+struct side_reader {
+    bool is_dst;
     struct block *block;
-    struct view view;
+    struct descriptor descriptor;
+    struct copy_operand operand;
 };
 
-struct copy_request {
-    struct pending pending;
-    struct core *core;
-    struct operand dst;
-    struct operand src;
-    struct operand temporary;
-    struct allocation allocation;
-
-    /* The transfer that is running. */
-    struct job job;
-    struct host_copy on_host;
-    struct gpu_pool *gpu;
-    struct copy_layout layout;
-    enum copy_route route;
-};
-
-static struct pool *pool_of(const struct operand *operand)
+static tpier_status read_term(struct span shape, struct span values, struct copy_term *term)
 {
-    return operand->block->segment->pool;
-}
+    struct reader in = { .rest = shape };
+    tpier_status status = view_check_rank((int64_t)(shape.size / sizeof(int64_t)));
 
-static struct copy_side side_of(const struct operand *operand)
-{
-    return (struct copy_side){ &operand->view, block_start(operand->block) };
-}
-
-static tpier_status run_on_host(struct job *job, int64_t step)
-{
-    host_copy_step(&CONTAINER_OF(job, struct copy_request, job)->on_host, step);
+    if (status)
+        return status;
+    term->values = values;
+    for (term->ndim = 0; in.rest.size >= sizeof(int64_t); term->ndim++)
+        term->shape[term->ndim] = (int64_t)reader_u64(&in);
+    if (in.rest.size)
+        return error_set(TPIER_ERR_PROTOCOL, "malformed COPY frame: a shape has stray bytes");
     return TPIER_OK;
 }
 
-static tpier_status run_on_gpu(struct job *job, int64_t step)
+static int device_of(const struct core *core, struct pool *pool)
 {
-    const struct copy_request *copy = CONTAINER_OF(job, struct copy_request, job);
-
-    (void)step;
-    return gpu_pool_copy(copy->gpu, &copy->layout, copy->route);
+    return pool_is_host(pool) ? COPY_HOST : (int)(gpu_pool_of(pool) - core->gpus.pools);
 }
 
-static bool is_trivial(const struct host_copy *copy)
+static tpier_status change_block(struct copy_job *copy, struct peer *peer, struct side_reader *side)
 {
-    const struct copy_plan *plan = &copy->plan;
-
-    return copy->steps == 1 && (plan->bytes >> plan->width_log2 <= ELEMENTS_ON_THE_LOOP ||
-                                (plan->kind == COPY_FLAT && plan->bytes <= BYTES_ON_THE_LOOP));
-}
-
-static void transfer(struct copy_request *copy, const struct operand *dst,
-                     const struct operand *src, void (*then)(struct job *, tpier_status))
-{
-    const bool to_host = pool_is_host(pool_of(dst));
-    const bool from_host = pool_is_host(pool_of(src));
-
-    copy_layout_init(&copy->layout, side_of(dst), side_of(src));
-    copy->job.finish = then;
-    if (!to_host || !from_host) {
-        copy->gpu = gpu_pool_of(pool_of(to_host ? src : dst));
-        copy->route = copy_route_between(to_host, from_host);
-        copy->job.run = run_on_gpu;
-        copy->job.steps = 1;
-        lane_submit(&copy->gpu->lane, &copy->job);
-        return;
-    }
-
-    host_copy_init(&copy->on_host, &copy->layout, tile_kernels_best());
-    if (is_trivial(&copy->on_host)) {
-        then(&copy->job, run_on_host(&copy->job, 0));
-        return;
-    }
-    copy->job.run = run_on_host;
-    copy->job.steps = copy->on_host.steps;
-    lane_submit(&copy->core->copiers, &copy->job);
-}
-
-static void finish(struct job *job, tpier_status status)
-{
-    struct copy_request *copy = CONTAINER_OF(job, struct copy_request, job);
-    struct peer *peer = pending_end(&copy->pending);
-
-    if (!status) {
-        copy->core->copies++;
-        copy->core->bytes_copied += view_bytes(&copy->dst.view);
-    }
-    if (peer)
-        peer_send_status(peer, copy->pending.id, status);
-    block_unref(copy->temporary.block);
-    block_unref(copy->src.block);
-    block_unref(copy->dst.block);
-    free(copy);
-}
-
-static void leave_temporary(struct job *job, tpier_status status)
-{
-    struct copy_request *copy = CONTAINER_OF(job, struct copy_request, job);
-
-    if (status)
-        finish(job, status);
-    else
-        transfer(copy, &copy->dst, &copy->temporary, finish);
-}
-
-static void enter_temporary(struct allocation *allocation, tpier_status status)
-{
-    struct copy_request *copy = CONTAINER_OF(allocation, struct copy_request, allocation);
-
-    copy->temporary.block = allocation->block;
-    if (status) {
-        name_largest_holders(copy->core, allocation->pool, status);
-        finish(&copy->job, error_prefix(status, "this copy needs a temporary"));
-    } else {
-        transfer(copy, &copy->temporary, &copy->src, leave_temporary);
-    }
-}
-
-static void go_through_temporary(struct copy_request *copy, struct pool *pool)
-{
-    copy_temporary_view(&copy->src.view, &copy->temporary.view);
-    copy->allocation = (struct allocation){
-        .pool = pool,
-        .size = view_bytes(&copy->temporary.view),
-        .done = enter_temporary,
-    };
-    pool->ops->allocate(&copy->allocation);
-}
-
-static void start(struct copy_request *copy)
-{
-    struct pool *to = pool_of(&copy->dst);
-    struct pool *from = pool_of(&copy->src);
-    enum copy_overlap overlap =
-        copy_overlap(side_of(&copy->dst), side_of(&copy->src), copy->dst.block == copy->src.block);
-
-    if (overlap == COPY_CHANGES_NOTHING)
-        finish(&copy->job, TPIER_OK);
-    else if (overlap == COPY_MAY_OVERLAP)
-        go_through_temporary(copy, from);
-    else if (to != from && !pool_is_host(to) && !pool_is_host(from))
-        go_through_temporary(copy, &copy->core->host.pool);
-    else
-        transfer(copy, &copy->dst, &copy->src, finish);
-}
-
-static tpier_status read_operand(struct peer *peer, struct span bytes, bool is_dst,
-                                 struct operand *operand)
-{
-    struct descriptor descriptor;
     struct hold *hold;
-    tpier_status status = descriptor_decode(bytes, &descriptor);
+    tpier_status status = holds_find(&peer->holds, &side->descriptor.block, &hold);
 
-    if (!status)
-        status = holds_find(&peer->holds, &descriptor.block, &hold);
-    if (!status && is_dst && !hold->writable)
-        status = error_set(TPIER_ERR_READ_ONLY, "it is read-only");
     if (status)
-        return error_prefix(status, "the copy's %s", is_dst ? "destination" : "source");
-    *operand = (struct operand){ hold->block, descriptor.view };
+        return status;
+    if (side->is_dst && !hold->writable)
+        return error_set(TPIER_ERR_READ_ONLY, "it is read-only");
+    side->block = hold->block;
+    side->operand = (struct copy_operand){
+        .view = &side->descriptor.view,
+        .base = block_start(hold->block),
+        .identity = block_start(hold->block),
+        .device = device_of(copy->core, hold->block->segment->pool),
+    };
+    return copy_job_keep(copy, hold->block);
+}
+
+static tpier_status read_side(struct copy_job *copy, struct peer *peer, struct reader *in,
+                              struct side_reader *side)
+{
+    const struct block_address *address = &side->descriptor.block;
+    tpier_status status = descriptor_read(in, &side->descriptor);
+
+    if (!status && (!side->block || memcmp(address, &side->block->address, sizeof *address) != 0))
+        status = change_block(copy, peer, side);
+    if (status)
+        return error_prefix(status, "the copy's %s", side->is_dst ? "destination" : "source");
+    return TPIER_OK;
+}
+
+static tpier_status read_pairs(struct copy_job *copy, struct peer *peer, struct span pairs,
+                               const struct copy_affine *affine)
+{
+    struct side_reader dst = { .is_dst = true };
+    struct side_reader src = { .is_dst = false };
+
+    for (struct reader in = { .rest = pairs }; in.rest.size; copy->n_pairs++) {
+        if (copy->n_pairs == LIMIT_COPY_PAIRS)
+            return error_set(TPIER_ERR_LIMIT, "this request passes the limit of %d pairs in a copy",
+                             LIMIT_COPY_PAIRS);
+
+        tpier_status status = read_side(copy, peer, &in, &dst) ?: read_side(copy, peer, &in, &src);
+        if (!status)
+            status = copy_check(dst.operand.view, src.operand.view);
+        if (!status)
+            status = copy_check_affine(dst.operand.view, src.operand.view, affine);
+        if (!status)
+            status = copy_batch_add(&copy->batch, &dst.operand, &src.operand);
+        if (status)
+            return error_prefix(status, "pair %" PRIu64, copy->n_pairs);
+    }
     return TPIER_OK;
 }
 
 tpier_status handle_copy(struct core *core, struct peer *peer, const struct message *request)
 {
-    struct copy_request *copy = malloc(sizeof *copy);
+    const struct msg_copy *body = &request->copy;
+    struct copy_job *copy = copy_job_new(core);
+    struct copy_affine affine;
 
     if (!copy)
         return error_no_memory();
 
-    tpier_status status = read_operand(peer, request->copy.dst, true, &copy->dst);
+    tpier_status status = read_term(body->scale_shape, body->scale, &affine.scale);
     if (!status)
-        status = read_operand(peer, request->copy.src, false, &copy->src);
+        status = read_term(body->shift_shape, body->shift, &affine.shift);
     if (!status)
-        status = copy_check(&copy->dst.view, &copy->src.view);
+        status = copy_batch_set_terms(&copy->batch, &affine);
     if (!status)
-        status = pending_begin(&copy->pending, peer, request->id);
-    if (status) {
-        free(copy);
-        return status;
-    }
-
-    copy->core = core;
-    copy->temporary.block = NULL;
-    block_ref(copy->dst.block);
-    block_ref(copy->src.block);
-    start(copy);
-    return TPIER_OK;
+        status = read_pairs(copy, peer, body->pairs, &affine);
+    if (!status)
+        status = copy_job_start(copy, peer, request->id);
+    if (status)
+        copy_job_free(copy);
+    return status;
 }

@@ -1,9 +1,9 @@
 daemon_core = declare_dependency(
   link_with: static_library(
     'daemon_core',
-    'core.c', 'dispatch.c', 'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_copy.c', 'heap.c',
-    'holds.c', 'host_pool.c', 'keys.c', 'log.c', 'machine.c', 'memory.c', 'peer.c', 'reports.c',
-    'stored_record.c', 'workers.c',
+    'copy_job.c', 'core.c', 'dispatch.c', 'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_copy.c',
+    'heap.c', 'holds.c', 'host_pool.c', 'keys.c', 'log.c', 'machine.c', 'memory.c', 'peer.c',
+    'reports.c', 'stored_record.c', 'workers.c',
     dependencies: copy,
   ),
   dependencies: copy,

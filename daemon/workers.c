@@ -49,7 +49,7 @@ static void run_next_step(struct lane *lane)
     int64_t step = job->started++;
 
     TAILQ_REMOVE(&lane->jobs, job, link);
-    if (job->started < job->steps)
+    if (job->started < job->steps && !job->in_order)
         TAILQ_INSERT_TAIL(&lane->jobs, job, link);
 
     if (workers->cancelled)
@@ -61,6 +61,8 @@ static void run_next_step(struct lane *lane)
         error_save(&job->failure, status);
     }
 
+    if (job->started < job->steps && job->in_order)
+        TAILQ_INSERT_TAIL(&lane->jobs, job, link);
     if (++job->ended == job->steps) {
         TAILQ_INSERT_TAIL(&workers->ended, job, link);
         pthread_cond_signal(&workers->job_ended);
@@ -122,7 +124,7 @@ void lane_stop(struct lane *lane)
 
 void lane_submit(struct lane *lane, struct job *job)
 {
-    const int64_t steps = job->steps;
+    const int64_t at_once = job->in_order ? 1 : job->steps;
 
     job->started = job->ended = 0;
     job->failure.status = TPIER_OK;
@@ -130,10 +132,10 @@ void lane_submit(struct lane *lane, struct job *job)
     pthread_mutex_lock(&lane->workers->lock);
     lane->workers->unfinished++;
     TAILQ_INSERT_TAIL(&lane->jobs, job, link);
-    int64_t wanted = steps - lane->idle_threads;
+    int64_t wanted = at_once - lane->idle_threads;
     pthread_mutex_unlock(&lane->workers->lock);
 
-    if (steps > 1)
+    if (at_once > 1)
         pthread_cond_broadcast(&lane->has_work);
     else
         pthread_cond_signal(&lane->has_work);

@@ -18,6 +18,7 @@ struct job {
     tpier_status (*run)(struct job *job, int64_t step);   /* on a worker */
     void (*finish)(struct job *job, tpier_status status); /* on the loop; may free the job */
     int64_t steps;                                        /* at least 1 */
+    bool in_order;                                        /* each step waits for the one before */
 
     TAILQ_ENTRY(job) link;
     int64_t started;

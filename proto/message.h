@@ -102,7 +102,8 @@ enum message_role {
 #define FIELDS_GET(F)          F(BYTES, key) F(U64, newer_than) F(I64, timeout)
 #define FIELDS_DELETE(F)       F(BYTES, key)
 #define FIELDS_LIST(F)         F(BYTES, prefix) F(BYTES, after)
-#define FIELDS_COPY(F)         F(BYTES, dst) F(BYTES, src)
+#define FIELDS_COPY(F)         F(BYTES, pairs) F(BYTES, scale_shape) F(BYTES, scale) \
+                               F(BYTES, shift_shape) F(BYTES, shift)
 #define FIELDS_STATS(F)
 #define FIELDS_GPUS(F)
 #define FIELDS_PING(F)

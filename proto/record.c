@@ -31,7 +31,7 @@ void descriptor_put(struct buffer *out, const struct block_address *block, const
         buffer_put_u64(out, (uint64_t)view->strides[i]);
 }
 
-static tpier_status descriptor_read(struct reader *in, struct descriptor *descriptor)
+tpier_status descriptor_read(struct reader *in, struct descriptor *descriptor)
 {
     struct view *view = &descriptor->view;
 

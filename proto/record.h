@@ -23,7 +23,10 @@ struct descriptor {
 
 void descriptor_put(struct buffer *out, const struct block_address *block, const struct view *view);
 
-/* Decodes a descriptor that fills `bytes`, and proves that its view lies inside its block. */
+/* Takes the next descriptor, and proves that its view lies inside its block. */
+MUST_USE tpier_status descriptor_read(struct reader *in, struct descriptor *descriptor);
+
+/* The same, for one that fills `bytes`. */
 MUST_USE tpier_status descriptor_decode(struct span bytes, struct descriptor *descriptor);
 
 /* Checks a key, a tensor's name or a client's name. `what` says which, for the message. */

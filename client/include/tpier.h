@@ -46,6 +46,7 @@ extern "C" {
 typedef struct tpier_connection tpier_connection;
 typedef struct tpier_tensor tpier_tensor; /* an immutable view of a block of memory */
 typedef struct tpier_record tpier_record; /* immutable: named tensors, and metadata */
+typedef struct tpier_job tpier_job;       /* copies under way */
 
 /* The library's version, such as "0.1.0". */
 TPIER_API const char *tpier_version(void);
@@ -95,7 +96,7 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_connection_open(const tpier_connecti
                                                             tpier_connection **connection);
 
 /*
- * Ends the calls that wait for a key in other threads, and makes later calls fail, with
+ * Ends the calls that wait for a key or a job in other threads, and makes later calls fail, with
  * TPIER_ERR_CLOSED. The handle stays yours to release. Tensors stay valid until they are released.
  */
 TPIER_API void tpier_connection_close(tpier_connection *connection);
@@ -261,8 +262,22 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_span(const tpier_tensor *tens
 
 /* ---- Copies ------------------------------------------------------------------------------- */
 
-/* There are no options yet: pass NULL. */
-typedef struct tpier_copy_options tpier_copy_options;
+/*
+ * A scale or a shift: row-major values that broadcast to the destination's shape. All zeros is
+ * none, and one number is `{ .values = &number }`. The values are read before the call returns.
+ */
+typedef struct tpier_term {
+    const double *values;
+    int32_t ndim;
+    const int64_t *shape;
+} tpier_term;
+
+/* With either term, a copy is `dst[...] = src * scale + shift`, for the dtypes that convert. */
+typedef struct tpier_copy_options {
+    size_t size;
+    tpier_term scale;
+    tpier_term shift;
+} tpier_copy_options;
 
 /*
  * `dst[...] = src`, finished when it returns. It broadcasts, and converts among bool, the integers,
@@ -273,10 +288,43 @@ typedef struct tpier_copy_options tpier_copy_options;
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
                                                         const tpier_copy_options *options);
 
+typedef struct tpier_copy_pair {
+    tpier_tensor *dst;
+    const tpier_tensor *src;
+} tpier_copy_pair;
+
+/*
+ * Many copies as one, with the result of reading every `src` and then writing each `dst` in turn.
+ * The options apply to every pair. All pairs are checked before any byte moves, and an error names
+ * the first bad one by its index. The daemon runs them, in one request, if all lie in its memory,
+ * and otherwise this process does.
+ *
+ * If `job` is NULL, they have finished when this returns. Otherwise they go on meanwhile, in no
+ * order with any later call. The job keeps the memory alive, so the tensors may be released.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_copy_many(tpier_connection *connection,
+                                                             const tpier_copy_pair *pairs,
+                                                             size_t n_pairs,
+                                                             const tpier_copy_options *options,
+                                                             tpier_job **job);
+
+/*
+ * Gives a job's outcome, as often as it is asked. Three statuses say instead that the wait ended
+ * and the job goes on: TPIER_ERR_TIMEOUT, TPIER_ERR_INTERRUPTED, and TPIER_ERR_CLOSED if the
+ * connection was closed during the wait. A job stays with the parent at a fork: unless it had been
+ * seen to end, the child gets TPIER_ERR_INVALID.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_job_wait(tpier_job *job, int64_t timeout);
+
+/* The copies still finish. If it is this process that runs them, this waits for them. */
+TPIER_API void tpier_job_release(tpier_job *job);
+
 typedef struct tpier_clone_options {
     size_t size;
     DLDevice device;  /* default: the source's */
     DLDataType dtype; /* default: the source's */
+    tpier_term scale; /* as in tpier_copy_options */
+    tpier_term shift;
 } tpier_clone_options;
 
 /* Copies any tensor into a new, writable, row-major one in the daemon's memory. */

@@ -1,5 +1,6 @@
 /* Requests and replies, for any number of threads on one socket. */
 #include "client/lib/connection.h"
+#include "client/lib/job.h"
 #include "client/lib/record.h"
 
 #include <errno.h>
@@ -16,25 +17,42 @@ enum {
     READS_AFTER_FAILED_POLL = 256
 };
 
-struct call {
-    LIST_ENTRY(call) link;
-    uint64_t id;
-    enum message_type expected;
-    reply_handler handler;
-    void *context;
-    pthread_cond_t wake;
-    bool done;
-    int64_t began_at;
-    int64_t asked_at; /* whether to go on waiting */
-    struct error failure;
+/* The daemon refuses requests past its limit, and nobody may be left to hear that a job was. */
+enum {
+    MAX_UNANSWERED_JOBS = LIMIT_PENDING_REQUESTS / 2
 };
 
-static void call_end(struct call *call, tpier_status status)
+/* A thread that waits while another reads. */
+struct sleeper {
+    LIST_ENTRY(sleeper) link;
+    const struct call *call; /* NULL if any reply is news to it */
+    pthread_cond_t wake;
+};
+
+/* What one thread waits for, and for how long. */
+struct wait {
+    bool (*is_over)(const tpier_connection *connection, const struct call *call);
+    const struct call *call;
+    int64_t deadline;
+    bool outlasts_close;
+};
+
+static void wake_sleepers(tpier_connection *connection, const struct call *answered)
+{
+    struct sleeper *sleeper;
+
+    LIST_FOREACH(sleeper, &connection->sleepers, link)
+        if (!sleeper->call || sleeper->call == answered)
+            pthread_cond_signal(&sleeper->wake);
+}
+
+static void call_end(tpier_connection *connection, struct call *call, tpier_status status)
 {
     error_save(&call->failure, status);
     call->done = true;
     LIST_REMOVE(call, link);
-    pthread_cond_signal(&call->wake);
+    connection->n_jobs -= call->is_job;
+    wake_sleepers(connection, call);
 }
 
 void connection_fail(tpier_connection *connection, tpier_status status)
@@ -45,7 +63,8 @@ void connection_fail(tpier_connection *connection, tpier_status status)
     error_save(&connection->failure, status);
     outbox_deinit(&connection->outbox);
     LIST_FOREACH_SAFE(call, &connection->calls, link, next)
-        call_end(call, error_restore(&connection->failure));
+        call_end(connection, call, error_restore(&connection->failure));
+    wake_sleepers(connection, NULL);
 
     /* This wakes a thread that is reading. Closing would give up the blocks still held. */
     shutdown(connection->socket, SHUT_RD);
@@ -56,11 +75,15 @@ void connection_forget_calls(tpier_connection *connection)
     struct call *call;
 
     LIST_FOREACH(call, &connection->calls, link) {
-        error_save(&call->failure, error_set(TPIER_ERR_INTERRUPTED, "the process forked"));
+        error_save(&call->failure, call->is_job
+                                       ? job_left_behind()
+                                       : error_set(TPIER_ERR_INTERRUPTED, "the process forked"));
         call->done = true;
     }
     LIST_INIT(&connection->calls);
+    LIST_INIT(&connection->sleepers);
     connection->n_abandoned = 0;
+    connection->n_jobs = 0;
 }
 
 void connection_notify(tpier_connection *connection, const struct message *notice, int fd)
@@ -119,6 +142,7 @@ static tpier_status handle_reply(tpier_connection *connection, const struct mess
             break;
     if (!call && reply->id && connection->n_abandoned) {
         connection->n_abandoned--;
+        wake_sleepers(connection, NULL);
         return discard_reply(connection, reply);
     }
     if (!call || (reply->type != call->expected && reply->type != MSG_FAILED))
@@ -126,9 +150,10 @@ static tpier_status handle_reply(tpier_connection *connection, const struct mess
                          message_kind(reply->type)->name, reply->id);
 
     if (reply->type == MSG_FAILED)
-        call_end(call, reported_failure(reply->failed.status, reply->failed.text));
+        call_end(connection, call, reported_failure(reply->failed.status, reply->failed.text));
     else
-        call_end(call, call->handler ? call->handler(connection, reply, call->context) : TPIER_OK);
+        call_end(connection, call,
+                 call->handler ? call->handler(connection, reply, call->context) : TPIER_OK);
 
     /* A forked child that has had a reply has holds of its own. */
     fd_close(&connection->parent_socket);
@@ -175,28 +200,22 @@ static tpier_status handle_frames(tpier_connection *connection)
     return status;
 }
 
-static bool ticks(const tpier_connection *connection)
+/* Sleeps until the socket is ready for one of `events`, or until a deadline. */
+static void poll_until(int socket, short events, int64_t deadline)
 {
-    return connection->interrupted || !connection->greeted;
+    const int64_t left = deadline - clock_now();
+
+    if (left > 0)
+        ppoll(&(struct pollfd){ .fd = socket, .events = events }, 1,
+              deadline == NEVER ? NULL : &(struct timespec){ left / SECOND, left % SECOND }, NULL);
 }
 
-/* Waits, without the lock, until there is room to send or something to read. */
-static void await_socket(tpier_connection *connection)
+/* For the reader, without the lock. A deadline of 0 does not wait. */
+static ssize_t receive(tpier_connection *connection, int64_t deadline)
 {
-    struct pollfd socket = { .fd = connection->socket, .events = POLLIN | POLLOUT };
-
-    int timeout = ticks(connection) ? (int)(WAIT_TICK / MILLISECOND) : -1;
-    connection_unlock(connection);
-    poll(&socket, 1, timeout);
-    connection_lock(connection);
-}
-
-/* For the reader, without the lock. */
-static ssize_t receive(tpier_connection *connection, bool wait)
-{
-    if (wait && connection->reads_without_polling) {
+    if (deadline && connection->reads_without_polling) {
         connection->reads_without_polling--;
-    } else if (wait) {
+    } else if (deadline) {
         const int64_t give_up_at = clock_now() + POLL_BEFORE_SLEEP;
 
         do {
@@ -207,11 +226,14 @@ static ssize_t receive(tpier_connection *connection, bool wait)
         } while (clock_now() < give_up_at);
         connection->reads_without_polling = READS_AFTER_FAILED_POLL;
     }
-    return inbox_receive(&connection->inbox, connection->socket, wait ? 0 : MSG_DONTWAIT);
+    if (deadline == NEVER)
+        return inbox_receive(&connection->inbox, connection->socket, 0);
+    poll_until(connection->socket, POLLIN, deadline);
+    return inbox_receive(&connection->inbox, connection->socket, MSG_DONTWAIT);
 }
 
 /* Reads once, without the lock, and handles what came on behalf of every caller. */
-static tpier_status read_for_all(tpier_connection *connection, bool wait)
+static tpier_status read_frames(tpier_connection *connection, int64_t deadline)
 {
     tpier_status status = inbox_prepare(&connection->inbox);
 
@@ -220,7 +242,7 @@ static tpier_status read_for_all(tpier_connection *connection, bool wait)
 
     connection->has_reader = true;
     connection_unlock(connection);
-    ssize_t received = receive(connection, wait);
+    ssize_t received = receive(connection, deadline);
     int failure = received < 0 ? errno : 0;
     connection_lock(connection);
     connection->has_reader = false;
@@ -232,22 +254,18 @@ static tpier_status read_for_all(tpier_connection *connection, bool wait)
     return error_set(TPIER_ERR_CONNECTION, "the daemon has gone");
 }
 
-static void await_turn(tpier_connection *connection, struct call *call)
+static void read_for_all(tpier_connection *connection, int64_t deadline)
 {
-    if (ticks(connection))
-        cond_wait_until(&call->wake, &connection->lock, clock_now() + WAIT_TICK);
-    else
-        pthread_cond_wait(&call->wake, &connection->lock);
+    tpier_status status = read_frames(connection, deadline);
+
+    if (status)
+        connection_fail(connection, status);
 }
 
-static void pass_on_reading(tpier_connection *connection, const struct call *from)
+static void pass_on_reading(tpier_connection *connection)
 {
-    struct call *next = LIST_FIRST(&connection->calls);
-
-    if (next && next == from)
-        next = LIST_NEXT(next, link);
-    if (next && !connection->has_reader)
-        pthread_cond_signal(&next->wake);
+    if (!connection->has_reader && !LIST_EMPTY(&connection->sleepers))
+        pthread_cond_signal(&LIST_FIRST(&connection->sleepers)->wake);
 }
 
 bool connection_collect_abandoned(tpier_connection *connection)
@@ -255,77 +273,151 @@ bool connection_collect_abandoned(tpier_connection *connection)
     if (!connection->n_abandoned || connection->failure.status)
         return false;
     if (!connection->has_reader) {
-        tpier_status status = read_for_all(connection, false);
-
-        if (status)
-            connection_fail(connection, status);
-        pass_on_reading(connection, NULL);
+        read_for_all(connection, 0);
+        pass_on_reading(connection);
     }
     return true;
 }
 
-/* Ends a call that should not go on. Its reply is discarded whenever it comes. */
-static void reconsider(tpier_connection *connection, struct call *call)
+static void await_turn(tpier_connection *connection, const struct call *call, int64_t deadline)
 {
-    const int64_t now = clock_now();
-    bool interrupted = false;
+    struct sleeper sleeper = { .call = call, .wake = PTHREAD_COND_INITIALIZER };
 
-    if (now - call->asked_at < WAIT_TICK / 2)
-        return;
-    call->asked_at = now;
-    if (connection->interrupted) {
-        pass_on_reading(connection, call);
-        connection_unlock(connection);
-        interrupted = connection->interrupted(connection->context);
-        connection_lock(connection);
-    }
-
-    if (call->done)
-        return;
-    if (interrupted) {
-        call_end(call, error_set(TPIER_ERR_INTERRUPTED, "the wait was interrupted"));
-        connection_notify(connection,
-                          &(struct message){ .type = MSG_CANCEL, .cancel = { call->id } }, -1);
-    } else if (connection->closed) {
-        call_end(call, error_set(TPIER_ERR_CLOSED, "the connection was closed"));
-    } else if (!connection->greeted && now - call->began_at > CONNECT_TIMEOUT) {
-        call_end(call, error_set(TPIER_ERR_CONNECTION, "the daemon does not answer"));
-    }
-    connection->n_abandoned += call->done;
+    LIST_INSERT_HEAD(&connection->sleepers, &sleeper, link);
+    if (deadline == NEVER)
+        pthread_cond_wait(&sleeper.wake, &connection->lock);
+    else
+        cond_wait_until(&sleeper.wake, &connection->lock, deadline);
+    LIST_REMOVE(&sleeper, link);
+    pthread_cond_destroy(&sleeper.wake);
 }
 
-static void await_reply(tpier_connection *connection, struct call *call)
+/* Waits once for news, or for room to send, until `wake_at` at the latest. */
+static void await_news(tpier_connection *connection, const struct wait *wait, int64_t wake_at)
 {
-    call->began_at = call->asked_at = clock_now();
-    for (connection_send(connection); !call->done; connection_send(connection)) {
-        /* The daemon may not read on until its replies have been read, so never only write. */
-        bool sending = outbox_pending(&connection->outbox);
+    /* The daemon may not read on until its replies have been read, so never only write. */
+    if (outbox_pending(&connection->outbox)) {
+        const int socket = connection->socket;
 
-        if (sending)
-            await_socket(connection);
-        if (!call->done && !connection->has_reader) {
-            tpier_status status = read_for_all(connection, !sending);
-
-            if (status)
-                connection_fail(connection, status);
-        } else if (!call->done && !sending) {
-            await_turn(connection, call);
-        }
-        if (!call->done && ticks(connection))
-            reconsider(connection, call);
+        connection_unlock(connection);
+        poll_until(socket, POLLIN | POLLOUT, wake_at);
+        connection_lock(connection);
+        if (!connection->has_reader && !connection->failure.status)
+            read_for_all(connection, 0);
+    } else if (connection->has_reader) {
+        await_turn(connection, wait->call, wake_at);
+    } else {
+        /* The socket's own timeout is a tick, and spares a plain call the poll. */
+        read_for_all(connection, wait->call && !wait->call->is_job ? NEVER : wake_at);
     }
-    pass_on_reading(connection, call);
+    connection_send(connection);
+}
+
+tpier_status connection_reconsider(tpier_connection *connection, bool outlasts_close)
+{
+    if (connection->interrupted) {
+        pass_on_reading(connection);
+        connection_unlock(connection);
+        bool interrupted = connection->interrupted(connection->context);
+        connection_lock(connection);
+        if (interrupted)
+            return error_set(TPIER_ERR_INTERRUPTED, "the wait was interrupted");
+    }
+    if (connection->closed && !outlasts_close)
+        return error_set(TPIER_ERR_CLOSED, "the connection was closed");
+    return TPIER_OK;
+}
+
+/* Succeeds once the wait is over. Even with its deadline past, it reads what has come. */
+static tpier_status await(tpier_connection *connection, const struct wait *wait)
+{
+    const bool ticks =
+        connection->interrupted || !connection->greeted || !wait->call || wait->call->is_job;
+    int64_t asked_at = ticks ? clock_now() : 0;
+    tpier_status status = TPIER_OK;
+
+    connection_send(connection);
+    while (!status && !wait->is_over(connection, wait->call)) {
+        await_news(connection, wait, ticks ? MIN(asked_at + WAIT_TICK, wait->deadline) : NEVER);
+        if (!ticks || wait->is_over(connection, wait->call))
+            continue;
+
+        const int64_t now = clock_now();
+        if (now >= wait->deadline) {
+            status = error_set(TPIER_ERR_TIMEOUT, "the daemon has not answered in time");
+        } else if (now - asked_at >= WAIT_TICK / 2) {
+            asked_at = now;
+            status = connection_reconsider(connection, wait->outlasts_close);
+        }
+    }
+    pass_on_reading(connection);
     if ((outbox_pending(&connection->outbox) || connection->n_abandoned) && connection->greeted)
+        reaper_wake(connection);
+    return wait->is_over(connection, wait->call) ? TPIER_OK : status;
+}
+
+static bool is_answered(const tpier_connection *connection, const struct call *call)
+{
+    (void)connection;
+    return call->done;
+}
+
+static bool is_sent(const tpier_connection *connection, const struct call *call)
+{
+    return call->done || !outbox_pending(&connection->outbox);
+}
+
+static bool has_room_for_job(const tpier_connection *connection, const struct call *none)
+{
+    (void)none;
+    return connection->failure.status ||
+           connection->n_jobs + connection->n_abandoned < MAX_UNANSWERED_JOBS;
+}
+
+/* Ends a call before its reply, which is discarded whenever it comes. */
+static void abandon(tpier_connection *connection, struct call *call, tpier_status status)
+{
+    call_end(connection, call, status);
+    connection->n_abandoned++;
+    if (status == TPIER_ERR_INTERRUPTED) {
+        connection_notify(connection,
+                          &(struct message){ .type = MSG_CANCEL, .cancel = { call->id } }, -1);
+        connection_send(connection);
+    }
+    if (connection->greeted)
         reaper_wake(connection);
 }
 
-static tpier_status queue_request(tpier_connection *connection, struct message *request)
+/* The caller has filled in how the reply is to be taken. */
+static tpier_status begin(tpier_connection *connection, struct call *call, struct message *request)
 {
     if (connection->closed)
         return error_set(TPIER_ERR_CLOSED, "the connection was closed");
     ledger_queue_notices(connection);
     request->id = ++connection->last_id;
-    return error_restore(&connection->failure) ?: outbox_push(&connection->outbox, request, -1);
+
+    tpier_status status =
+        error_restore(&connection->failure) ?: outbox_push(&connection->outbox, request, -1);
+    if (status)
+        return status;
+    call->id = request->id;
+    call->done = false;
+    call->failure.status = TPIER_OK;
+    LIST_INSERT_HEAD(&connection->calls, call, link);
+    connection->n_jobs += call->is_job;
+    return TPIER_OK;
+}
+
+static tpier_status await_reply(tpier_connection *connection, struct call *call)
+{
+    const int64_t deadline = connection->greeted ? NEVER : clock_now() + CONNECT_TIMEOUT;
+    tpier_status status = await(connection, &(struct wait){ is_answered, call, deadline, false });
+
+    if (status == TPIER_ERR_TIMEOUT)
+        status = error_set(TPIER_ERR_CONNECTION, "the daemon does not answer");
+    if (status)
+        abandon(connection, call, status);
+    return error_restore(&call->failure);
 }
 
 tpier_status connection_call(tpier_connection *connection, struct message *request,
@@ -336,20 +428,41 @@ tpier_status connection_call(tpier_connection *connection, struct message *reque
     call.expected = expected;
     call.handler = handler;
     call.context = context;
-    call.wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-    call.done = false;
-    call.failure.status = TPIER_OK;
+    call.is_job = false;
 
     cancellation_block(); /* the call is on this stack, and other threads point to it */
     connection_lock(connection);
-    error_save(&call.failure, queue_request(connection, request));
-    if (!call.failure.status) {
-        call.id = request->id;
-        LIST_INSERT_HEAD(&connection->calls, &call, link);
-        await_reply(connection, &call);
-    }
+    tpier_status status = begin(connection, &call, request) ?: await_reply(connection, &call);
     connection_unlock(connection);
     cancellation_unblock();
-    pthread_cond_destroy(&call.wake);
-    return error_restore(&call.failure);
+    return status;
+}
+
+tpier_status connection_start_job(tpier_connection *connection, struct message *request,
+                                  struct call *call)
+{
+    call->expected = MSG_DONE;
+    call->handler = NULL;
+    call->is_job = true;
+
+    tpier_status status = await(connection, &(struct wait){ has_room_for_job, NULL, NEVER, false })
+                              ?: begin(connection, call, request);
+    if (status)
+        return status;
+    status = await(connection, &(struct wait){ is_sent, call, NEVER, false });
+    if (status)
+        abandon(connection, call, status);
+    return status;
+}
+
+tpier_status connection_await_job(tpier_connection *connection, struct call *call, int64_t deadline)
+{
+    return await(connection, &(struct wait){ is_answered, call, deadline, connection->closed })
+               ?: error_restore(&call->failure);
+}
+
+void connection_abandon_job(tpier_connection *connection, struct call *call)
+{
+    if (!call->done)
+        abandon(connection, call, TPIER_OK);
 }

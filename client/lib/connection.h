@@ -24,10 +24,22 @@
 typedef tpier_status (*reply_handler)(tpier_connection *connection, const struct message *reply,
                                       void *context);
 
+/* A request that has been queued. A plain call has one thread waiting for it; a job, any number. */
+struct call {
+    LIST_ENTRY(call) link;
+    uint64_t id;
+    enum message_type expected;
+    reply_handler handler;
+    void *context;
+    bool is_job;
+    bool done;
+    struct error failure;
+};
+
 struct tpier_connection {
     pthread_mutex_t lock;
     LIST_ENTRY(tpier_connection) link;
-    unsigned references; /* the user's handle, and each block */
+    unsigned references; /* the user's handle, each block and each job */
     char *key_prefix;
     char *socket_path;
     uint64_t instance; /* of the daemon */
@@ -43,6 +55,8 @@ struct tpier_connection {
 
     uint64_t last_id;
     LIST_HEAD(, call) calls;
+    LIST_HEAD(, sleeper) sleepers;
+    unsigned n_jobs;      /* among the calls */
     unsigned n_abandoned; /* calls that ended before their replies, which may bring holds */
     bool has_reader;
     unsigned reads_without_polling; /* the reader's own */
@@ -77,6 +91,22 @@ MUST_USE tpier_status connection_call(tpier_connection *connection, struct messa
                                       void *context);
 
 /* The rest need the lock. */
+
+/*
+ * Sends a request whose reply is DONE, and returns once the socket has taken it. `call` must then
+ * last until connection_abandon_job(). This and the next drop the lock meanwhile.
+ */
+MUST_USE tpier_status connection_start_job(tpier_connection *connection, struct message *request,
+                                           struct call *call);
+
+/* Gives the job's outcome, or else why the wait ended first. */
+MUST_USE tpier_status connection_await_job(tpier_connection *connection, struct call *call,
+                                           int64_t deadline);
+void connection_abandon_job(tpier_connection *connection, struct call *call);
+
+/* For a wait, at each tick: fails if it has been interrupted or closed. Drops the lock meanwhile.
+ */
+MUST_USE tpier_status connection_reconsider(tpier_connection *connection, bool outlasts_close);
 
 /* Queues a notice, and takes `fd` (-1 for none). */
 void connection_notify(tpier_connection *connection, const struct message *notice, int fd);

@@ -1,33 +1,53 @@
-#include "copy/copy.h"
+/* The public copy functions: they check everything, and choose where a copy runs. */
 #include "client/lib/arguments.h"
-#include "client/lib/connection.h"
+#include "client/lib/job.h"
 #include "client/lib/local_copy.h"
+#include "client/lib/remote_copy.h"
 
-static tpier_status ask_daemon(const tpier_tensor *dst, const struct view *to,
-                               const tpier_tensor *src, const struct view *from)
+static tpier_status read_term(const char *name, const tpier_term *given, struct copy_term *term)
 {
-    struct message request = { .type = MSG_COPY };
-    struct buffer descriptors = { 0 };
+    struct view view;
 
-    descriptor_put(&descriptors, &dst->block->address, to);
-    size_t dst_size = descriptors.size;
-    descriptor_put(&descriptors, &src->block->address, from);
+    term->values = (struct span){ 0 };
+    term->ndim = 0;
+    if (!given->values && !given->ndim)
+        return TPIER_OK;
 
-    struct reader both = { .rest = buffer_span(&descriptors) };
-    request.copy.dst = reader_take(&both, dst_size);
-    request.copy.src = both.rest;
-
-    tpier_status status = descriptors.failed ? error_no_memory()
-                                             : connection_call(dst->block->connection, &request,
-                                                               MSG_DONE, NULL, NULL);
-    buffer_deinit(&descriptors);
-    return status;
+    tpier_status status =
+        view_init(&view, (DLDataType){ DTYPE_FLOAT, 64, 1 }, given->ndim, given->shape);
+    if (!status && !given->values && view_count(&view))
+        status = error_set(TPIER_ERR_INVALID, "it has a shape, but its values are NULL");
+    if (status)
+        return error_prefix(status, "the copy's %s", name);
+    term->values = (struct span){ (const uint8_t *)given->values, view_bytes(&view) };
+    term->ndim = view.ndim;
+    memcpy(term->shape, view.shape, (size_t)view.ndim * sizeof *view.shape);
+    return TPIER_OK;
 }
 
-tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
-                               const tpier_copy_options *options)
+static tpier_status read_terms(const tpier_term *scale, const tpier_term *shift,
+                               struct copy_affine *affine)
 {
-    size_t no_options;
+    return read_term("scale", scale, &affine->scale) ?: read_term("shift", shift, &affine->shift);
+}
+
+static tpier_status read_options(const tpier_copy_options *options, struct copy_affine *affine)
+{
+    tpier_copy_options chosen;
+
+    return options_read(&chosen, sizeof chosen, options)
+               ?: read_terms(&chosen.scale, &chosen.shift, affine);
+}
+
+static tpier_status check_views(const struct view *to, const struct view *from,
+                                const struct copy_affine *affine)
+{
+    return copy_check(to, from) ?: copy_check_affine(to, from, affine);
+}
+
+static tpier_status check_pair(const tpier_tensor *dst, const tpier_tensor *src,
+                               const struct copy_affine *affine)
+{
     struct view to;
     struct view from;
 
@@ -37,27 +57,99 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
         return error_set(TPIER_ERR_READ_ONLY, "the copy's destination is read-only");
     tensor_get_view(dst, &to);
     tensor_get_view(src, &from);
+    return check_views(&to, &from, affine);
+}
 
-    tpier_status status = options_read(&no_options, sizeof no_options, options);
-    if (!status)
-        status = copy_check(&to, &from);
-    if (status || view_count(&to) == 0)
+static tpier_status await_own_work(const struct pairs *pairs)
+{
+    uint64_t gpus = 0;
+
+    for (size_t i = 0; i < pairs->count; i++)
+        gpus |=
+            block_gpu_mask(pairs->items[i].dst->block) | block_gpu_mask(pairs->items[i].src->block);
+    return await_gpus(gpus);
+}
+
+/* Waits for the end unless `job` is given, which needs a connection. */
+static tpier_status copy_here(tpier_connection *connection, const struct pairs *pairs,
+                              tpier_job **job)
+{
+    struct local_copy *copy;
+    tpier_status status = local_copy_new(pairs, &copy);
+
+    if (status)
         return status;
-    status = await_gpus(block_gpu_mask(dst->block) | block_gpu_mask(src->block));
+    if (job)
+        return job_start_local(connection, copy, job);
+    status = local_copy_run(copy);
+    local_copy_free(copy);
+    return status;
+}
+
+tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
+                               const tpier_copy_options *options)
+{
+    const tpier_copy_pair pair = { dst, src };
+    struct pairs pairs = { .items = &pair, .count = 1 };
+    tpier_status status = read_options(options, &pairs.affine);
+
+    if (!status)
+        status = check_pair(dst, src, &pairs.affine);
+    if (status || pair_is_empty(&pair))
+        return status;
+    status = await_own_work(&pairs);
     if (status)
         return status;
 
     tpier_connection *connection = dst->block->connection;
-    if (!tpier_connection_shares(connection, src) || !connection_is_usable(connection))
-        return local_copy(dst, src);
+    if (remote_copy_is_possible(connection, &pairs) && connection_is_usable(connection))
+        return remote_copy(connection, &pairs, NULL);
+    return copy_here(NULL, &pairs, NULL);
+}
 
-    tpier_tensor *held = NULL;
-    if (src->block->connection != connection)
-        status = tensor_hold(connection, src, &held);
+static tpier_status check_pairs(const struct pairs *pairs)
+{
+    if (pairs->count > LIMIT_COPY_PAIRS)
+        return error_set(TPIER_ERR_LIMIT, "%zu pairs pass the limit of %d pairs in a copy",
+                         pairs->count, LIMIT_COPY_PAIRS);
+    for (size_t i = 0; i < pairs->count; i++) {
+        tpier_status status = check_pair(pairs->items[i].dst, pairs->items[i].src, &pairs->affine);
+
+        if (status)
+            return error_prefix(status, "pair %zu", i);
+    }
+    return TPIER_OK;
+}
+
+static tpier_status check_open(tpier_connection *connection)
+{
+    connection_lock(connection);
+    const bool closed = connection->closed;
+    connection_unlock(connection);
+    return closed ? error_set(TPIER_ERR_CLOSED, "the connection was closed") : TPIER_OK;
+}
+
+tpier_status tpier_tensor_copy_many(tpier_connection *connection, const tpier_copy_pair *pairs,
+                                    size_t n_pairs, const tpier_copy_options *options,
+                                    tpier_job **job)
+{
+    struct pairs all = { .items = pairs, .count = n_pairs };
+
+    REQUIRE(connection);
+    if (n_pairs)
+        REQUIRE(pairs);
+
+    tpier_status status = check_open(connection);
     if (!status)
-        status = ask_daemon(dst, &to, src, &from);
-    tpier_tensor_release(held);
-    return status;
+        status = read_options(options, &all.affine);
+    if (!status)
+        status = check_pairs(&all);
+    if (!status)
+        status = await_own_work(&all);
+    if (status)
+        return status;
+    return remote_copy_is_possible(connection, &all) ? remote_copy(connection, &all, job)
+                                                     : copy_here(connection, &all, job);
 }
 
 static tpier_status choose_gpu(const tpier_tensor *src, DLDevice asked, struct uuid *gpu)
@@ -77,6 +169,7 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
 {
     tpier_clone_options chosen;
     tpier_tensor *created = NULL;
+    struct copy_affine affine;
     struct view from;
     struct view to;
     struct uuid gpu;
@@ -91,7 +184,9 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
         status = view_init(&to, dtype_word(chosen.dtype) ? chosen.dtype : from.dtype, from.ndim,
                            from.shape);
     if (!status)
-        status = copy_check(&to, &from);
+        status = read_terms(&chosen.scale, &chosen.shift, &affine);
+    if (!status)
+        status = check_views(&to, &from, &affine);
     if (!status)
         status = choose_gpu(src, chosen.device, &gpu);
     if (!status)
@@ -99,7 +194,9 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
     if (!status && !tpier_connection_shares(connection, src))
         tensor_prefault(created);
     if (!status)
-        status = tpier_tensor_copy(created, src, NULL);
+        status = tpier_tensor_copy(
+            created, src,
+            TPIER_OPTIONS(tpier_copy_options, .scale = chosen.scale, .shift = chosen.shift));
 
     if (status)
         tpier_tensor_release(created);

@@ -1,20 +1,27 @@
 #include "client/lib/local_copy.h"
 
-#include "copy/copy.h"
-#include "copy/device.h"
-#include "copy/host.h"
+#include "copy/stage.h"
 #include "util/system.h"
+#include "util/text.h"
 
 #include <stdlib.h>
 
 enum {
-    HOST = -1
+    STEPS_PER_THREAD = 4, /* that repay starting one */
+    MAX_THREADS = 16,
 };
 
-struct operand {
-    struct view view;
-    uint64_t base;
-    int device; /* an ordinal, or HOST */
+struct local_copy {
+    struct copy_batch batch;
+    void *_Atomic temporary; /* a forked child must not find it freed and still set */
+    size_t n_blocks;
+    struct block *blocks[]; /* each with a reference */
+};
+
+/* The ids of the shared blocks that are written lie in [least, most]. */
+struct written_ids {
+    uint64_t least;
+    uint64_t most;
 };
 
 /* Made on first use, and kept like the contexts that they belong to. */
@@ -23,87 +30,184 @@ static struct shared_engine {
     struct device_engine *engine;
 } engines[MAX_GPUS] = { [0 ... MAX_GPUS - 1] = { PTHREAD_MUTEX_INITIALIZER, NULL } };
 
-static struct copy_side side_of(const struct operand *operand)
+/*
+ * A shared block has an address in each of its mappings, so it goes by its place in its segment,
+ * above any real address. Segments that coincide here cost only a needless temporary.
+ */
+static uint64_t identity_of(const struct block_address *address)
 {
-    return (struct copy_side){ &operand->view, operand->base };
+    return (UINT64_C(1) << 62) + (address->segment % (1 << 20) << 40) + address->base;
 }
 
-static tpier_status copy_on_gpu(int ordinal, const struct copy_layout *layout,
-                                enum copy_route route)
+static struct written_ids find_written_ids(const struct pairs *pairs)
 {
-    struct gpu *gpu;
-    tpier_status status = gpu_context(ordinal, &gpu);
+    struct written_ids ids = { UINT64_MAX, 0 };
+
+    for (size_t i = 0; i < pairs->count; i++) {
+        const tpier_tensor *dst = pairs->items[i].dst;
+
+        if (dst->info.shared) {
+            ids.least = MIN(ids.least, dst->block->address.id);
+            ids.most = MAX(ids.most, dst->block->address.id);
+        }
+    }
+    return ids;
+}
+
+static tpier_status take_operand(struct local_copy *copy, const tpier_tensor *tensor,
+                                 struct view *view, struct copy_operand *operand)
+{
+    struct block *block = tensor->block;
+
+    copy->blocks[copy->n_blocks++] = block_ref(block);
+    tensor_get_view(tensor, view);
+    *operand = (struct copy_operand){ .view = view, .device = COPY_HOST };
+
+    tpier_status status = block->on_gpu ? block_ordinal(block, &operand->device) : TPIER_OK;
+    if (!status)
+        status = tensor_map(tensor, &operand->base);
+    operand->identity = tensor->info.shared ? identity_of(&block->address) : operand->base;
+    return status;
+}
+
+static tpier_status add_pair(struct local_copy *copy, const tpier_copy_pair *pair,
+                             struct written_ids written)
+{
+    struct view views[2];
+    struct copy_operand dst;
+    struct copy_operand src;
+    tpier_status status = take_operand(copy, pair->dst, &views[0], &dst)
+                              ?: take_operand(copy, pair->src, &views[1], &src);
 
     if (status)
         return status;
 
-    struct shared_engine *shared = &engines[ordinal];
-    pthread_mutex_lock(&shared->lock);
-    if (!shared->engine)
-        status = device_engine_new(gpu, &shared->engine);
-    if (!status)
-        status = device_engine_copy(shared->engine, layout, route);
-    pthread_mutex_unlock(&shared->lock);
-    return status;
+    /* A copy-on-write mapping shows what is written to the block that it came from. */
+    const struct block *origin = pair->src->block->origin;
+    src.has_alias =
+        origin && origin->address.id >= written.least && origin->address.id <= written.most;
+    return copy_batch_add(&copy->batch, &dst, &src);
 }
 
-static tpier_status transfer(const struct operand *dst, const struct operand *src)
+static tpier_status prepare(struct local_copy *copy, const struct pairs *pairs)
 {
-    struct copy_layout layout;
+    const struct written_ids written = find_written_ids(pairs);
+    struct copy_batch *batch = &copy->batch;
+    tpier_status status = copy_batch_set_terms(batch, &pairs->affine);
 
-    copy_layout_init(&layout, side_of(dst), side_of(src));
-    if (dst->device != HOST || src->device != HOST)
-        return copy_on_gpu(MAX(dst->device, src->device), &layout,
-                           copy_route_between(dst->device == HOST, src->device == HOST));
-    host_copy_run(&layout, HOST_COPY_ALL_CPUS);
+    for (size_t i = 0; i < pairs->count && !status; i++)
+        if (!pair_is_empty(&pairs->items[i]))
+            status = add_pair(copy, &pairs->items[i], written);
+    if (!status)
+        status = copy_batch_plan(batch, TEMPORARY_ON_HOST);
+    if (status || !batch->temporary.size)
+        return status;
+
+    copy->temporary = malloc(batch->temporary.size);
+    if (!copy->temporary)
+        return error_set(TPIER_ERR_NO_MEMORY, "out of memory for this copy's temporary of %s",
+                         label_bytes(batch->temporary.size).text);
+    batch->temporary.base = (uintptr_t)copy->temporary;
     return TPIER_OK;
 }
 
-static tpier_status transfer_through_temporary(const struct operand *dst, const struct operand *src)
+tpier_status local_copy_new(const struct pairs *pairs, struct local_copy **copy)
 {
-    struct operand temporary = { .device = HOST };
+    struct local_copy *created =
+        calloc(1, sizeof *created + 2 * pairs->count * sizeof(struct block *));
 
-    copy_temporary_view(&src->view, &temporary.view);
+    if (!created)
+        return error_no_memory();
 
-    void *memory = malloc(view_bytes(&temporary.view));
-    if (!memory)
-        return error_set(TPIER_ERR_NO_MEMORY, "out of memory for this copy's temporary");
-    temporary.base = (uintptr_t)memory;
-
-    tpier_status status = transfer(&temporary, src) ?: transfer(dst, &temporary);
-    free(memory);
+    tpier_status status = prepare(created, pairs);
+    if (status)
+        local_copy_free(created);
+    else
+        *copy = created;
     return status;
 }
 
-static tpier_status operand_init(struct operand *operand, const tpier_tensor *tensor)
+void local_copy_free(struct local_copy *copy)
 {
-    tensor_get_view(tensor, &operand->view);
-    operand->device = HOST;
-
-    tpier_status status =
-        tensor->block->on_gpu ? block_ordinal(tensor->block, &operand->device) : TPIER_OK;
-    return status ? status : tensor_map(tensor, &operand->base);
+    if (!copy)
+        return;
+    for (size_t i = 0; i < copy->n_blocks; i++)
+        block_unref(copy->blocks[i]);
+    copy_batch_deinit(&copy->batch);
+    free(copy->temporary);
+    free(copy);
 }
 
-tpier_status local_copy(const tpier_tensor *dst, const tpier_tensor *src)
+bool local_copy_is_trivial(const struct local_copy *copy)
 {
-    struct operand to;
-    struct operand from;
-    tpier_status status = operand_init(&to, dst) ?: operand_init(&from, src);
+    return copy_batch_is_trivial(&copy->batch);
+}
 
-    if (status)
-        return status;
+static tpier_status run_on_gpu(struct copy_stage *stage)
+{
+    struct shared_engine *shared = &engines[stage->device];
+    struct gpu *gpu;
+    tpier_status status = gpu_context(stage->device, &gpu);
 
-    enum copy_overlap overlap =
-        copy_overlap(side_of(&to), side_of(&from), to.device == from.device);
-    if (overlap == COPY_CHANGES_NOTHING)
-        return TPIER_OK;
+    for (int64_t step = 0; step < stage->steps && !status; step++) {
+        pthread_mutex_lock(&shared->lock);
+        if (!shared->engine)
+            status = device_engine_new(gpu, &shared->engine);
+        if (!status)
+            status = device_engine_step(shared->engine, &stage->on_device);
+        pthread_mutex_unlock(&shared->lock);
+    }
+    return status;
+}
 
-    /* A shared block has an address in each of its mappings, the copy-on-write ones included. */
-    const struct block *read = src->block->origin ? src->block->origin : src->block;
-    bool aliased = dst->info.shared && read->address.id == dst->block->address.id;
-    bool between_gpus = to.device != from.device && to.device != HOST && from.device != HOST;
-    if (overlap == COPY_MAY_OVERLAP || aliased || between_gpus)
-        return transfer_through_temporary(&to, &from);
-    return transfer(&to, &from);
+struct shared_stage {
+    const struct copy_stage *stage;
+    atomic_int_fast64_t next_step;
+};
+
+static void *take_steps(void *argument)
+{
+    struct shared_stage *shared = argument;
+
+    for (int64_t step = shared->next_step++; step < shared->stage->steps;
+         step = shared->next_step++)
+        copy_stage_host_step(shared->stage, step);
+    return NULL;
+}
+
+static void run_on_host(const struct copy_stage *stage)
+{
+    struct shared_stage shared = { .stage = stage };
+    pthread_t helpers[MAX_THREADS - 1];
+    int64_t threads = stage->in_order ? 1 : MIN(stage->steps / STEPS_PER_THREAD, MAX_THREADS);
+    int started = 0;
+
+    if (threads > 1)
+        threads = MIN(threads, (int64_t)cpu_count());
+
+    /* A helper that cannot start only makes the copy slower. */
+    while (started < threads - 1 && !thread_start(&helpers[started], take_steps, &shared))
+        started++;
+    take_steps(&shared);
+    while (started)
+        pthread_join(helpers[--started], NULL);
+}
+
+tpier_status local_copy_run(struct local_copy *copy)
+{
+    struct copy_stage stage = { .batch = &copy->batch };
+    tpier_status status = TPIER_OK;
+
+    cancellation_block();
+    while (!status && copy_stage_advance(&stage)) {
+        if (stage.device == COPY_HOST)
+            run_on_host(&stage);
+        else
+            status = run_on_gpu(&stage);
+    }
+    cancellation_unblock();
+
+    /* A job's handle may be kept for long after. */
+    free(atomic_exchange(&copy->temporary, NULL));
+    return status;
 }

@@ -1,6 +1,16 @@
+/* Copies that run in this process, for memory that the daemon cannot reach. */
 #pragma once
 
-#include "client/lib/tensor.h"
+#include "client/lib/pairs.h"
 
-/* Runs a checked copy in this process, for memory that the daemon cannot reach. */
-MUST_USE tpier_status local_copy(const tpier_tensor *dst, const tpier_tensor *src);
+struct local_copy;
+
+/* Plans it and gets all that it needs. It keeps its blocks alive, and no pointer into `pairs`. */
+MUST_USE tpier_status local_copy_new(const struct pairs *pairs, struct local_copy **copy);
+void local_copy_free(struct local_copy *copy);
+
+/* Whether it takes less time than starting a thread does. */
+bool local_copy_is_trivial(const struct local_copy *copy);
+
+/* Once, on any thread. Only a GPU can make it fail. */
+MUST_USE tpier_status local_copy_run(struct local_copy *copy);

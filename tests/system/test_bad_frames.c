@@ -161,16 +161,12 @@ static struct message put_descriptor(struct raw *raw, const struct descriptor *t
 
 static void send_copy(struct raw *raw, const struct descriptor *dst, const struct descriptor *src)
 {
-    struct buffer to = { 0 };
-    struct buffer from = { 0 };
+    struct buffer pair = { 0 };
 
-    descriptor_put(&to, &dst->block, &dst->view);
-    descriptor_put(&from, &src->block, &src->view);
-    raw_send(raw,
-             (struct message){ .type = MSG_COPY, .copy = { buffer_span(&to), buffer_span(&from) } },
-             -1);
-    buffer_deinit(&from);
-    buffer_deinit(&to);
+    descriptor_put(&pair, &dst->block, &dst->view);
+    descriptor_put(&pair, &src->block, &src->view);
+    raw_send(raw, (struct message){ .type = MSG_COPY, .copy.pairs = buffer_span(&pair) }, -1);
+    buffer_deinit(&pair);
 }
 
 static void assert_refused_everywhere(struct raw *raw, const struct descriptor *bad,

@@ -70,8 +70,9 @@ START_TEST(every_message_has_its_golden_bytes)
     const struct block_address block = { .id = 7, .segment = 2, .base = 256, .size = 48 };
     const struct view view = { { DTYPE_FLOAT, 32, 1 }, 2, 8, { 2, 3 }, { 6, -1 } };
     const uint8_t handle[64] = { [0 ... 63] = 0xab };
+    const double scale[] = { 0.5, -2 };
     const struct span key = TEXT("key");
-    struct buffer parts[4] = { { 0 } };
+    struct buffer parts[5] = { { 0 } };
 
     descriptor_put(&parts[0], &block, &view);
     record_put_begin(&parts[1], 1, 1);
@@ -87,6 +88,8 @@ START_TEST(every_message_has_its_golden_bytes)
                                                   .bytes_used = 1,
                                                   .bytes_reserved = 2,
                                                   .bytes_limit = 3 });
+    descriptor_put(&parts[4], &block, &view);
+    descriptor_put(&parts[4], &block, &view);
 
     const struct span tensor = buffer_span(&parts[0]);
     const struct span record = buffer_span(&parts[1]);
@@ -105,7 +108,9 @@ START_TEST(every_message_has_its_golden_bytes)
         { MSG_GET, .get = { .key = key, .newer_than = 8, .timeout = -1 } },
         { MSG_DELETE, .delete.key = key },
         { MSG_LIST, .list = { .prefix = TEXT("k"), .after = key } },
-        { MSG_COPY, .copy = { .dst = tensor, .src = tensor } },
+        { MSG_COPY, .copy = { .pairs = buffer_span(&parts[4]),
+                              .scale_shape = WORDS(2, 1),
+                              .scale = { (const uint8_t *)scale, sizeof scale } } },
         { .type = MSG_STATS },
         { .type = MSG_GPUS },
         { .type = MSG_PING },

@@ -21,6 +21,7 @@ typedef enum tpier_status {
     TPIER_ERR_NO_MEMORY = 14,   /* the system refused memory */
     TPIER_ERR_SYSTEM = 15,      /* another system call failed */
     TPIER_ERR_INTERRUPTED = 16, /* the caller gave up waiting */
+    TPIER_ERR_TIMEOUT = 17,     /* nothing happened in time */
 } tpier_status;
 
 #endif

@@ -1,0 +1,139 @@
+#include "client/lib/remote_copy.h"
+
+#include "client/lib/job.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_SENT_TERM_BYTES = 16 << 20,
+    REMEMBERED_HOLDS = 16, /* a batch mostly has many views of few blocks */
+};
+
+/* A block that a request cannot name as it is, and the hold that stands in for it. */
+struct stand_in {
+    const struct block *block;
+    tpier_tensor *held;
+};
+
+struct request_writer {
+    tpier_connection *connection;
+    struct buffer descriptors;
+    struct buffer stand_ins;
+};
+
+bool remote_copy_is_possible(const tpier_connection *connection, const struct pairs *pairs)
+{
+    for (size_t i = 0; i < pairs->count; i++) {
+        const tpier_copy_pair *pair = &pairs->items[i];
+
+        if (!pair_is_empty(pair) && !(tpier_connection_shares(connection, pair->dst) &&
+                                      tpier_connection_shares(connection, pair->src)))
+            return false;
+    }
+    return pairs->affine.scale.values.size + pairs->affine.shift.values.size <= MAX_SENT_TERM_BYTES;
+}
+
+static size_t count_stand_ins(const struct request_writer *writer)
+{
+    return writer->stand_ins.size / sizeof(struct stand_in);
+}
+
+static const struct stand_in *stand_in_at(const struct request_writer *writer, size_t index)
+{
+    return (const struct stand_in *)writer->stand_ins.data + index;
+}
+
+static const tpier_tensor *find_stand_in(const struct request_writer *writer,
+                                         const tpier_tensor *tensor)
+{
+    const size_t count = count_stand_ins(writer);
+
+    for (size_t back = 1; back <= MIN(count, REMEMBERED_HOLDS); back++) {
+        const struct stand_in *known = stand_in_at(writer, count - back);
+
+        if (known->block == tensor->block && known->held->info.read_only <= tensor->info.read_only)
+            return known->held;
+    }
+    return NULL;
+}
+
+/* Gives a tensor of the same block that this connection may name in a request. */
+static tpier_status make_nameable(struct request_writer *writer, const tpier_tensor *tensor,
+                                  const tpier_tensor **named)
+{
+    struct stand_in added = { .block = tensor->block };
+
+    *named =
+        tensor->block->connection == writer->connection ? tensor : find_stand_in(writer, tensor);
+    if (*named)
+        return TPIER_OK;
+    if (!buffer_reserve(&writer->stand_ins, sizeof added))
+        return error_no_memory();
+
+    tpier_status status = tensor_hold(writer->connection, tensor, &added.held);
+    if (!status)
+        buffer_put(&writer->stand_ins, &added, sizeof added);
+    *named = added.held;
+    return status;
+}
+
+static tpier_status put_tensor(struct request_writer *writer, const tpier_tensor *tensor)
+{
+    const tpier_tensor *named;
+    struct view view;
+    tpier_status status = make_nameable(writer, tensor, &named);
+
+    if (status)
+        return status;
+    tensor_get_view(tensor, &view);
+    descriptor_put(&writer->descriptors, &named->block->address, &view);
+    return writer->descriptors.failed ? error_no_memory() : TPIER_OK;
+}
+
+static struct span encode_shape(const struct copy_term *term, uint64_t words[LIMIT_DIMENSIONS])
+{
+    for (int i = 0; i < term->ndim; i++)
+        words[i] = htole64((uint64_t)term->shape[i]);
+    return (struct span){ (const uint8_t *)words, (size_t)term->ndim * sizeof *words };
+}
+
+static tpier_status send_request(const struct request_writer *writer,
+                                 const struct copy_affine *affine, tpier_job **job)
+{
+    uint64_t shapes[2][LIMIT_DIMENSIONS];
+    struct message request = {
+        .type = MSG_COPY,
+        .copy = {
+            .pairs = buffer_span(&writer->descriptors),
+            .scale_shape = encode_shape(&affine->scale, shapes[0]),
+            .scale = affine->scale.values,
+            .shift_shape = encode_shape(&affine->shift, shapes[1]),
+            .shift = affine->shift.values,
+        },
+    };
+
+    return job ? job_start_remote(writer->connection, &request, job)
+               : connection_call(writer->connection, &request, MSG_DONE, NULL, NULL);
+}
+
+tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs, tpier_job **job)
+{
+    struct request_writer writer = { .connection = connection };
+    tpier_status status = TPIER_OK;
+
+    for (size_t i = 0; i < pairs->count && !status; i++) {
+        const tpier_copy_pair *pair = &pairs->items[i];
+
+        if (!pair_is_empty(pair))
+            status = put_tensor(&writer, pair->dst) ?: put_tensor(&writer, pair->src);
+    }
+    if (!status)
+        status = send_request(&writer, &pairs->affine, job);
+
+    /* These releases follow the request, and a running copy keeps its blocks itself. */
+    for (size_t i = 0; i < count_stand_ins(&writer); i++)
+        tpier_tensor_release(stand_in_at(&writer, i)->held);
+    buffer_deinit(&writer.stand_ins);
+    buffer_deinit(&writer.descriptors);
+    return status;
+}

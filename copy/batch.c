@@ -1,0 +1,339 @@
+#include "copy/batch.h"
+
+#include "copy/footprint.h"
+
+#include <stdlib.h>
+
+enum {
+    SAVED_ALIGNMENT = 16, /* of each source in the temporary: the widest element of any kernel */
+
+    /* Costs are in bytes of a flat copy. */
+    TRIVIAL_COST = 32 << 10,
+    STRIDED_ELEMENT_COST = 32,
+    TRIVIAL_TRANSFERS = 16,
+};
+
+/* Sizes that no memory could hold stay at this, which rounding cannot overflow. */
+#define TOO_LARGE (UINT64_C(1) << 62)
+
+void copy_batch_deinit(struct copy_batch *batch)
+{
+    buffer_deinit(&batch->transfers);
+    buffer_deinit(&batch->dims);
+    buffer_deinit(&batch->term_values);
+}
+
+static void keep_term(struct copy_batch *batch, struct copy_term *term)
+{
+    const uint8_t *kept = batch->term_values.data + batch->term_values.size;
+
+    buffer_put(&batch->term_values, term->values.data, term->values.size);
+    term->values.data = kept;
+}
+
+tpier_status copy_batch_set_terms(struct copy_batch *batch, const struct copy_affine *affine)
+{
+    const size_t size = affine->scale.values.size + affine->shift.values.size;
+
+    if (!size)
+        return TPIER_OK;
+    if (!buffer_reserve(&batch->term_values, size))
+        return error_no_memory();
+    batch->affine = *affine;
+    keep_term(batch, &batch->affine.scale);
+    keep_term(batch, &batch->affine.shift);
+    return TPIER_OK;
+}
+
+static struct transfer_side keep_side(struct copy_batch *batch, const struct copy_operand *operand)
+{
+    const struct view *view = operand->view;
+    const struct transfer_side side = {
+        .address = operand->base + view->byte_offset,
+        .identity = operand->identity + view->byte_offset,
+        .dims = batch->dims.size / sizeof(int64_t),
+        .dtype = view->dtype,
+        .ndim = (uint8_t)view->ndim,
+        .device = (int8_t)operand->device,
+        .contiguous = view_is_contiguous(view),
+    };
+
+    buffer_put(&batch->dims, view->shape, side.ndim * sizeof(int64_t));
+    buffer_put(&batch->dims, view->strides, side.ndim * sizeof(int64_t));
+    return side;
+}
+
+/* NULL at rank 0, when the batch may have no dimensions at all. */
+static const int64_t *dims_of(const struct copy_batch *batch, const struct transfer_side *side)
+{
+    return side->ndim ? (const int64_t *)batch->dims.data + side->dims : NULL;
+}
+
+static void get_view(const struct copy_batch *batch, const struct transfer_side *side,
+                     struct view *view)
+{
+    const int64_t *dims = dims_of(batch, side);
+
+    view->dtype = side->dtype;
+    view->ndim = side->ndim;
+    view->byte_offset = 0;
+    for (int i = 0; i < side->ndim; i++) {
+        view->shape[i] = dims[i];
+        view->strides[i] = dims[side->ndim + i];
+    }
+}
+
+static bool changes_nothing(const struct copy_batch *batch, const struct copy_operand *dst,
+                            const struct copy_operand *src)
+{
+    const struct copy_side to = { .view = dst->view, .base = dst->base };
+    const struct copy_side from = { src->view, src->base, &batch->affine };
+
+    return dst->base + dst->view->byte_offset == src->base + src->view->byte_offset &&
+           copy_overlap(to, from, dst->device == src->device) == COPY_CHANGES_NOTHING;
+}
+
+static bool is_between_gpus(int dst, int src)
+{
+    return dst != src && dst != COPY_HOST && src != COPY_HOST;
+}
+
+static tpier_status append(struct copy_batch *batch, const struct transfer *transfer)
+{
+    buffer_put(&batch->transfers, transfer, sizeof *transfer);
+    return batch->transfers.failed || batch->dims.failed ? error_no_memory() : TPIER_OK;
+}
+
+tpier_status copy_batch_add(struct copy_batch *batch, const struct copy_operand *dst,
+                            const struct copy_operand *src)
+{
+    struct transfer transfer = {
+        .bytes = view_bytes(dst->view),
+        .pair = (uint32_t)copy_batch_count(batch),
+        .phase = PHASE_ANY_ORDER,
+        .saves_source = src->has_alias || is_between_gpus(dst->device, src->device),
+    };
+
+    if (!transfer.bytes)
+        return TPIER_OK;
+    transfer.dst = keep_side(batch, dst);
+    transfer.src = keep_side(batch, src);
+    transfer.flat = transfer.dst.contiguous && transfer.src.contiguous &&
+                    dtype_equal(transfer.dst.dtype, transfer.src.dtype) &&
+                    transfer.bytes == view_bytes(src->view) && !batch->term_values.size;
+    transfer.changes_nothing = changes_nothing(batch, dst, src);
+    batch->bytes = MIN(batch->bytes + transfer.bytes, TOO_LARGE);
+    return append(batch, &transfer);
+}
+
+static struct footprint footprint_of(const struct copy_batch *batch,
+                                     const struct transfer *transfer, bool written)
+{
+    const struct transfer_side *side = written ? &transfer->dst : &transfer->src;
+    struct footprint footprint = {
+        .low = side->identity,
+        .size = transfer->bytes,
+        .owner = transfer->pair,
+        .written = written,
+    };
+    struct view view;
+
+    if (transfer->flat)
+        return footprint;
+    get_view(batch, side, &view);
+
+    const struct view_reach reach = view_reach(&view);
+    footprint.low += (uint64_t)reach.low;
+    footprint.size = (uint64_t)(reach.high - reach.low);
+    footprint.dims = dims_of(batch, side);
+    footprint.ndim = side->ndim;
+    footprint.element_size = (uint32_t)dtype_size(side->dtype);
+    for (int i = 0; i < view.ndim && !side->contiguous; i++)
+        footprint.axes |= (uint32_t)(view.shape[i] > 1) << i;
+    return footprint;
+}
+
+/* Has room for two for each transfer. Most sources lie clear of all destinations, and need none. */
+static size_t list_footprints(const struct copy_batch *batch, struct footprint *footprints)
+{
+    const size_t transfers = copy_batch_count(batch);
+    uint64_t low = UINT64_MAX;
+    uint64_t high = 0;
+    size_t count = 0;
+
+    for (; count < transfers; count++) {
+        const struct footprint written = footprint_of(batch, copy_batch_at(batch, count), true);
+
+        low = MIN(low, written.low);
+        high = MAX(high, written.low + written.size);
+        footprints[count] = written;
+    }
+    for (size_t i = 0; i < transfers; i++) {
+        const struct transfer *transfer = copy_batch_at(batch, i);
+        const struct footprint read = footprint_of(batch, transfer, false);
+
+        if (!transfer->changes_nothing && read.low < high && low < read.low + read.size)
+            footprints[count++] = read;
+    }
+    return count;
+}
+
+static tpier_status find_overlaps(struct copy_batch *batch)
+{
+    struct footprint *footprints = malloc(2 * copy_batch_count(batch) * sizeof *footprints);
+
+    if (!footprints)
+        return error_no_memory();
+
+    const size_t count = list_footprints(batch, footprints);
+    footprints_compare(footprints, count);
+    for (size_t i = 0; i < count; i++) {
+        if (!footprints[i].suspect)
+            continue;
+
+        struct transfer *transfer = copy_batch_at(batch, footprints[i].owner);
+        if (footprints[i].written)
+            transfer->phase = PHASE_IN_ORDER;
+
+        /* A view copied onto itself undoes what earlier pairs have written there. */
+        if (!footprints[i].written || transfer->changes_nothing) {
+            transfer->saves_source = true;
+            transfer->changes_nothing = false;
+        }
+    }
+    free(footprints);
+    return TPIER_OK;
+}
+
+static void drop_idle_transfers(struct copy_batch *batch)
+{
+    size_t kept = 0;
+
+    for (size_t i = 0; i < copy_batch_count(batch); i++)
+        if (!copy_batch_at(batch, i)->changes_nothing && kept++ != i)
+            *copy_batch_at(batch, kept - 1) = *copy_batch_at(batch, i);
+    batch->transfers.size = kept * sizeof(struct transfer);
+}
+
+/* The one device that every source to be saved is on and can be copied from, or else the host. */
+static int device_near_sources(const struct copy_batch *batch)
+{
+    const struct transfer *previous = NULL;
+
+    for (size_t i = 0; i < copy_batch_count(batch); i++) {
+        const struct transfer *transfer = copy_batch_at(batch, i);
+
+        if (!transfer->saves_source)
+            continue;
+        if (is_between_gpus(transfer->dst.device, transfer->src.device) ||
+            (previous && previous->src.device != transfer->src.device))
+            return COPY_HOST;
+        previous = transfer;
+    }
+    return previous ? previous->src.device : COPY_HOST;
+}
+
+/* Adds a transfer into the temporary, and has the one at `index` read from there. */
+static tpier_status save_source(struct copy_batch *batch, size_t index)
+{
+    struct transfer *transfer = copy_batch_at(batch, index);
+    struct view source;
+    struct view saved;
+
+    get_view(batch, &transfer->src, &source);
+    copy_temporary_view(&source, &saved);
+
+    const struct copy_operand place = {
+        .view = &saved,
+        .base = ROUND_UP(batch->temporary.size, SAVED_ALIGNMENT),
+        .device = batch->temporary.device,
+    };
+    struct transfer saving = {
+        .dst = keep_side(batch, &place),
+        .src = transfer->src,
+        .bytes = view_bytes(&saved),
+        .pair = transfer->pair,
+        .phase = PHASE_SAVE_SOURCES,
+        .flat = transfer->src.contiguous,
+    };
+    saving.dst.in_temporary = true;
+    transfer->src = saving.dst;
+    batch->temporary.size = MIN(place.base + saving.bytes, TOO_LARGE);
+    return append(batch, &saving);
+}
+
+/* Transfers whose order is free are grouped by device, so that they make few stages. */
+static int compare_transfers(const void *first, const void *second)
+{
+    const struct transfer *a = first;
+    const struct transfer *b = second;
+
+    if (a->phase != b->phase)
+        return COMPARE(a->phase, b->phase);
+    if (a->phase != PHASE_IN_ORDER && transfer_device(a) != transfer_device(b))
+        return COMPARE(transfer_device(a), transfer_device(b));
+    return COMPARE(a->pair, b->pair);
+}
+
+static void sort_transfers(struct copy_batch *batch)
+{
+    const size_t count = copy_batch_count(batch);
+
+    for (size_t i = 1; i < count; i++) {
+        if (compare_transfers(copy_batch_at(batch, i - 1), copy_batch_at(batch, i)) > 0) {
+            qsort(batch->transfers.data, count, sizeof(struct transfer), compare_transfers);
+            return;
+        }
+    }
+}
+
+tpier_status copy_batch_plan(struct copy_batch *batch, enum temporary_place place)
+{
+    tpier_status status = copy_batch_count(batch) ? find_overlaps(batch) : TPIER_OK;
+
+    drop_idle_transfers(batch);
+    batch->temporary.device = place == TEMPORARY_ON_HOST ? COPY_HOST : device_near_sources(batch);
+    for (size_t i = 0; i < copy_batch_count(batch) && !status; i++)
+        if (copy_batch_at(batch, i)->saves_source)
+            status = save_source(batch, i);
+    sort_transfers(batch);
+    return status;
+}
+
+size_t copy_batch_overhead(const struct copy_batch *batch)
+{
+    return batch->transfers.capacity + batch->dims.capacity + batch->term_values.capacity;
+}
+
+bool copy_batch_is_trivial(const struct copy_batch *batch)
+{
+    uint64_t cost = 0;
+
+    if (copy_batch_count(batch) > TRIVIAL_TRANSFERS)
+        return false;
+    for (size_t i = 0; i < copy_batch_count(batch); i++) {
+        const struct transfer *transfer = copy_batch_at(batch, i);
+
+        if (transfer_device(transfer) != COPY_HOST || transfer->bytes > TRIVIAL_COST)
+            return false;
+
+        const uint64_t elements = 8 * transfer->bytes / (uint64_t)dtype_bits(transfer->dst.dtype);
+        cost += MAX(transfer->bytes, transfer->flat ? 0 : elements * STRIDED_ELEMENT_COST);
+    }
+    return cost <= TRIVIAL_COST;
+}
+
+void transfer_get_layout(const struct copy_batch *batch, const struct transfer *transfer,
+                         struct copy_layout *layout)
+{
+    const struct copy_affine *affine =
+        transfer->phase == PHASE_SAVE_SOURCES ? NULL : &batch->affine;
+    struct view to;
+    struct view from;
+
+    get_view(batch, &transfer->dst, &to);
+    get_view(batch, &transfer->src, &from);
+    copy_layout_init(
+        layout, (struct copy_side){ &to, transfer_side_address(batch, &transfer->dst), NULL },
+        (struct copy_side){ &from, transfer_side_address(batch, &transfer->src), affine });
+}

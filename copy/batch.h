@@ -1,0 +1,118 @@
+/*
+ * Any number of copies as one. The result is that of reading every source, and then writing each
+ * destination in turn. The daemon and the library both run their copies so, single ones too.
+ *
+ * Planning makes transfers of the pairs, in three phases. First, sources that may be overwritten go
+ * into one temporary. Then come the destinations that meet no other, in any order, and last the
+ * rest, in theirs. The caller provides the temporary, and runs the stages of copy/stage.h.
+ */
+#pragma once
+
+#include "copy/copy.h"
+
+enum {
+    COPY_HOST = -1 /* as a device; the caller numbers the GPUs */
+};
+
+/* One side of a pair: a checked view, and where its block lies. */
+struct copy_operand {
+    const struct view *view;
+    uint64_t base;
+    uint64_t identity; /* like `base`, but the same through every mapping of the block */
+    int device;
+    bool has_alias; /* a source that a destination may change under another identity */
+};
+
+/* An operand as a batch keeps it, since a whole view would be mostly padding. */
+struct transfer_side {
+    uint64_t address;  /* of the first element; from its start, if it is in the temporary */
+    uint64_t identity; /* of the first element */
+    size_t dims;       /* where its shape and strides begin among the batch's */
+    DLDataType dtype;
+    uint8_t ndim;
+    int8_t device;
+    bool contiguous;
+    bool in_temporary;
+};
+
+enum transfer_phase {
+    PHASE_SAVE_SOURCES,
+    PHASE_ANY_ORDER,
+    PHASE_IN_ORDER,
+};
+
+struct transfer {
+    struct transfer_side dst;
+    struct transfer_side src;
+    uint64_t bytes;   /* written */
+    int64_t end_step; /* in a stage on the host: the first step after its own */
+    uint32_t pair;
+    enum transfer_phase phase;
+    bool flat; /* memcpy() would do */
+    bool changes_nothing;
+    bool saves_source;
+};
+
+/* All zeros is an empty batch. */
+struct copy_batch {
+    struct buffer transfers;
+    struct buffer dims;
+    struct buffer term_values;
+    struct copy_affine affine;
+    uint64_t bytes; /* in all destinations */
+
+    struct {
+        uint64_t size; /* 0 if none is needed */
+        int device;
+        uint64_t base; /* the caller sets this */
+    } temporary;
+};
+
+void copy_batch_deinit(struct copy_batch *batch);
+
+/* Keeps a copy of the terms, for every pair. It comes before the first. */
+MUST_USE tpier_status copy_batch_set_terms(struct copy_batch *batch,
+                                           const struct copy_affine *affine);
+
+/* The pair must have passed copy_check(), and copy_check_affine() with the batch's terms. */
+MUST_USE tpier_status copy_batch_add(struct copy_batch *batch, const struct copy_operand *dst,
+                                     const struct copy_operand *src);
+
+enum temporary_place {
+    TEMPORARY_ON_HOST,
+    TEMPORARY_NEAR_SOURCES, /* on their GPU, if that serves them all */
+};
+
+/* Comes after the last pair, and says what temporary is needed. */
+MUST_USE tpier_status copy_batch_plan(struct copy_batch *batch, enum temporary_place place);
+
+static inline size_t copy_batch_count(const struct copy_batch *batch)
+{
+    return batch->transfers.size / sizeof(struct transfer);
+}
+
+static inline struct transfer *copy_batch_at(const struct copy_batch *batch, size_t index)
+{
+    return (struct transfer *)batch->transfers.data + index;
+}
+
+/* The bytes that its description takes. */
+size_t copy_batch_overhead(const struct copy_batch *batch);
+
+/* Whether a planned batch takes less time than waking a thread does. */
+bool copy_batch_is_trivial(const struct copy_batch *batch);
+
+/* The GPU that runs a planned transfer, or COPY_HOST. */
+static inline int transfer_device(const struct transfer *transfer)
+{
+    return MAX(transfer->dst.device, transfer->src.device);
+}
+
+static inline uint64_t transfer_side_address(const struct copy_batch *batch,
+                                             const struct transfer_side *side)
+{
+    return side->address + (side->in_temporary ? batch->temporary.base : 0);
+}
+
+void transfer_get_layout(const struct copy_batch *batch, const struct transfer *transfer,
+                         struct copy_layout *layout);

@@ -1,0 +1,145 @@
+#include "copy/stage.h"
+
+#include "copy/host.h"
+
+enum {
+    MAX_TRANSFERS = 8192, /* bounds the time that dividing a stage takes on the event loop */
+    STEP_BYTES = 512 << 10,
+    TRANSFER_BYTES = 256, /* what beginning one costs, as bytes copied */
+};
+
+static struct transfer *transfer_at(const struct copy_stage *stage, size_t index)
+{
+    return copy_batch_at(stage->batch, stage->first + index);
+}
+
+static bool is_large(const struct transfer *transfer)
+{
+    return transfer->bytes > STEP_BYTES;
+}
+
+/* Planning again at each step costs next to nothing, and keeping the plans would cost memory. */
+static void plan_on_host(const struct copy_stage *stage, const struct transfer *transfer,
+                         struct host_copy *copy)
+{
+    struct copy_layout layout;
+
+    transfer_get_layout(stage->batch, transfer, &layout);
+    host_copy_init(copy, &layout, tile_kernels_best());
+}
+
+static int64_t divide_on_host(const struct copy_stage *stage)
+{
+    int64_t steps = 0;
+    uint64_t room = 0; /* in the latest step */
+
+    for (size_t i = 0; i < stage->count; i++) {
+        struct transfer *transfer = transfer_at(stage, i);
+        struct host_copy copy;
+
+        if (is_large(transfer)) {
+            plan_on_host(stage, transfer, &copy);
+            steps += copy.steps;
+            room = 0;
+        } else {
+            if (!room) {
+                steps++;
+                room = STEP_BYTES;
+            }
+            room -= MIN(room, transfer->bytes + TRANSFER_BYTES);
+        }
+        transfer->end_step = steps;
+    }
+    return steps;
+}
+
+static enum copy_route get_for_device(void *context, size_t index, struct copy_layout *layout)
+{
+    const struct copy_stage *stage = context;
+    const struct transfer *transfer = transfer_at(stage, index);
+
+    transfer_get_layout(stage->batch, transfer, layout);
+    return copy_route_between(transfer->dst.device == COPY_HOST, transfer->src.device == COPY_HOST);
+}
+
+static size_t count_alike(const struct copy_stage *stage, size_t most)
+{
+    const struct transfer *first = transfer_at(stage, 0);
+    size_t count = 1;
+
+    while (count < most && first[count].phase == first->phase &&
+           transfer_device(&first[count]) == stage->device)
+        count++;
+    return count;
+}
+
+bool copy_stage_advance(struct copy_stage *stage)
+{
+    stage->first += stage->count;
+    stage->count = 0;
+
+    const size_t left = copy_batch_count(stage->batch) - stage->first;
+    if (!left)
+        return false;
+
+    const bool ordered = transfer_at(stage, 0)->phase == PHASE_IN_ORDER;
+    stage->device = transfer_device(transfer_at(stage, 0));
+    if (stage->device == COPY_HOST) {
+        stage->count = count_alike(stage, MIN(left, MAX_TRANSFERS));
+        stage->in_order = ordered;
+        stage->steps = divide_on_host(stage);
+    } else {
+        /* A device keeps no order within a batch. */
+        stage->count = ordered ? 1 : count_alike(stage, MIN(left, MAX_TRANSFERS));
+        stage->in_order = true;
+        device_batch_init(&stage->on_device, stage->count, get_for_device, stage);
+        stage->steps = stage->on_device.steps;
+    }
+    return true;
+}
+
+static size_t first_in_step(const struct copy_stage *stage, int64_t step)
+{
+    size_t low = 0;
+    size_t high = stage->count - 1;
+
+    while (low < high) {
+        const size_t middle = low + (high - low) / 2;
+
+        if (transfer_at(stage, middle)->end_step <= step)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void run_small(const struct copy_stage *stage, const struct transfer *transfer)
+{
+    struct host_copy copy;
+
+    if (transfer->flat) {
+        memcpy((void *)(uintptr_t)transfer_side_address(stage->batch, &transfer->dst),
+               (const void *)(uintptr_t)transfer_side_address(stage->batch, &transfer->src),
+               transfer->bytes);
+        return;
+    }
+    plan_on_host(stage, transfer, &copy);
+    for (int64_t step = 0; step < copy.steps; step++)
+        host_copy_step(&copy, step);
+}
+
+void copy_stage_host_step(const struct copy_stage *stage, int64_t step)
+{
+    const struct transfer *transfer = transfer_at(stage, first_in_step(stage, step));
+    const struct transfer *end = transfer_at(stage, stage->count);
+    struct host_copy copy;
+
+    if (is_large(transfer)) {
+        plan_on_host(stage, transfer, &copy);
+        host_copy_step(&copy, step - (transfer->end_step - copy.steps));
+        return;
+    }
+    for (; transfer < end && transfer->end_step == step + 1; transfer++)
+        run_small(stage, transfer);
+}
