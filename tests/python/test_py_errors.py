@@ -102,6 +102,7 @@ BUILT_INS = {
     "NO_MEMORY": [MemoryError],
     "SYSTEM": [],
     "INTERRUPTED": [],
+    "TIMEOUT": [TimeoutError],
 }
 
 

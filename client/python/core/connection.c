@@ -107,18 +107,21 @@ static PyObject *alloc(PyObject *self, PyObject *arguments)
     return give_tensor(self, status, tensor);
 }
 
-/* clone(view, device, dtype) */
+/* clone(view, device, dtype, scale=None, shift=None) */
 static PyObject *clone_view(PyObject *self, PyObject *arguments)
 {
     tpier_clone_options options = { .size = sizeof options };
     tpier_tensor *src = NULL;
     tpier_tensor *tensor = NULL;
-    PyObject *given[3];
+    PyObject *given[] = { NULL, NULL, NULL, Py_None, Py_None };
+    struct dims shapes[2];
     tpier_status status;
 
-    if (!PyArg_ParseTuple(arguments, "OOO", &given[0], &given[1], &given[2]) ||
+    if (!PyArg_ParseTuple(arguments, "OOO|OO", &given[0], &given[1], &given[2], &given[3],
+                          &given[4]) ||
         !read_device(given[1], &options.device) || !read_dtype(given[2], &options.dtype) ||
-        !(src = view_tensor(given[0])))
+        !read_term(given[3], &shapes[0], &options.scale) ||
+        !read_term(given[4], &shapes[1], &options.shift) || !(src = view_tensor(given[0])))
         return NULL;
     WITHOUT_GIL(status, tpier_tensor_clone(connection_of(self), src, &options, &tensor));
 
@@ -334,6 +337,7 @@ static PyMethodDef methods[] = {
     { "alloc", alloc, METH_VARARGS, NULL },
     { "clone", clone_view, METH_VARARGS, NULL },
     { "close", close_connection, METH_NOARGS, NULL },
+    { "copy_many", copy_many, METH_VARARGS, NULL },
     { "delete", delete_key, METH_O, NULL },
     { "get", get, METH_VARARGS, NULL },
     { "gpus", gpus, METH_NOARGS, NULL },

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <tpier.h>
 
@@ -51,6 +52,21 @@ bool read_device(PyObject *object, DLDevice *device);
 
 extern PyType_Spec connection_spec;
 tpier_connection *connection_of(PyObject *connection);
+
+/* ---- copies.c */
+
+extern PyType_Spec job_spec;
+extern PyTypeObject *job_type;
+
+/* Takes (shape, bytes of float64), or None. `term` then points into `object` and `shape`. */
+bool read_term(PyObject *object, struct dims *shape, tpier_term *term);
+
+/* copy(dst, src, scale=None, shift=None) */
+PyObject *copy_one(PyObject *module, PyObject *arguments);
+
+/* copy_many(pairs, to_views, scale, shift, wait): to_views(index, pair) serves all but two views.
+ */
+PyObject *copy_many(PyObject *connection, PyObject *arguments);
 
 /* ---- record.c */
 

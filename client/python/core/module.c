@@ -1,26 +1,5 @@
 #include "core.h"
 
-static PyObject *copy(PyObject *module, PyObject *arguments)
-{
-    PyObject *dst_view;
-    PyObject *src_view;
-    tpier_status status = TPIER_OK;
-
-    (void)module;
-    if (!PyArg_ParseTuple(arguments, "OO", &dst_view, &src_view))
-        return NULL;
-
-    tpier_tensor *dst = view_tensor(dst_view);
-    tpier_tensor *src = dst ? view_tensor(src_view) : NULL;
-    if (src)
-        WITHOUT_GIL(status, tpier_tensor_copy(dst, src, NULL));
-
-    PyObject *result = failed(status) ? NULL : Py_NewRef(Py_None);
-    tpier_tensor_release(src);
-    tpier_tensor_release(dst);
-    return result;
-}
-
 static PyObject *canonical_dtype(PyObject *module, PyObject *name)
 {
     char text[TPIER_DTYPE_NAME_SIZE];
@@ -41,7 +20,7 @@ static PyObject *set_tensor_type(PyObject *module, PyObject *type)
 
 static PyMethodDef functions[] = {
     { "canonical_dtype", canonical_dtype, METH_O, NULL },
-    { "copy", copy, METH_VARARGS, NULL },
+    { "copy", copy_one, METH_VARARGS, NULL },
     { "from_buffer", from_buffer, METH_VARARGS, NULL },
     { "from_capsule", from_capsule, METH_O, NULL },
     { "lost", view_lost, METH_VARARGS, NULL },
@@ -72,7 +51,8 @@ PyMODINIT_FUNC PyInit__core(void)
     if (!module)
         return NULL;
     tensor_type = view_type = add_type(module, &view_spec);
-    if (view_type && add_type(module, &connection_spec) &&
+    job_type = view_type ? add_type(module, &job_spec) : NULL;
+    if (job_type && add_type(module, &connection_spec) &&
         PyModule_AddStringConstant(module, "version", tpier_version()) == 0)
         return module;
     Py_DECREF(module);

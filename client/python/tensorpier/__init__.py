@@ -13,9 +13,11 @@ from tensorpier._errors import (
     OutOfRange,
     PermissionDenied,
     ReadOnly,
+    Timeout,
     Unsupported,
     WrongType,
 )
+from tensorpier._jobs import Job
 from tensorpier._names import DeviceType
 from tensorpier._pier import Pier, Record, connect
 from tensorpier._tensor import Tensor
@@ -29,6 +31,7 @@ __all__ = [
     "Error",
     "ExportError",
     "InvalidArgument",
+    "Job",
     "NotFound",
     "OutOfMemory",
     "OutOfRange",
@@ -37,6 +40,7 @@ __all__ = [
     "ReadOnly",
     "Record",
     "Tensor",
+    "Timeout",
     "Unsupported",
     "WrongType",
     "connect",

@@ -1,7 +1,9 @@
+from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, Self, SupportsIndex, TypeAlias, final
 
 from tensorpier._tensor import Tensor
+from tensorpier._terms import Term
 
 _Index: TypeAlias = SupportsIndex | slice | EllipsisType | None
 _Key: TypeAlias = _Index | tuple[_Index, ...]
@@ -55,6 +57,10 @@ class View:
     def _reinterpret(self, dtype: str, /) -> Self: ...
 
 @final
+class Job:
+    def wait(self, timeout: int, /) -> tuple[int, str]: ...
+
+@final
 class Connection:
     def __new__(
         cls,
@@ -71,7 +77,24 @@ class Connection:
     def closed(self) -> bool: ...
     def close(self) -> None: ...
     def alloc(self, shape: _Dims, dtype: str, device: str | None, zeroed: bool, /) -> Tensor: ...
-    def clone(self, source: View, device: str | None, dtype: str | None, /) -> Tensor: ...
+    def clone(
+        self,
+        source: View,
+        device: str | None,
+        dtype: str | None,
+        scale: Term | None = None,
+        shift: Term | None = None,
+        /,
+    ) -> Tensor: ...
+    def copy_many(
+        self,
+        pairs: tuple[Any, ...],
+        to_views: Callable[[int, Any], tuple[View, View]],
+        scale: Term | None,
+        shift: Term | None,
+        wait: bool,
+        /,
+    ) -> Job | None: ...
     def put(
         self,
         key: str,
@@ -92,7 +115,7 @@ class Connection:
     def stats(self) -> dict[str, int]: ...
 
 def canonical_dtype(name: str, /) -> str: ...
-def copy(dst: View, src: View, /) -> None: ...
+def copy(dst: View, src: View, scale: Term | None = None, shift: Term | None = None, /) -> None: ...
 def from_buffer(source: Any, dtype: str, shape: _Dims | None, /) -> View: ...
 def from_capsule(capsule: object, /) -> View: ...
 def lost(error: type[Exception], message: str, /) -> Tensor: ...

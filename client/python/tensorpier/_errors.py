@@ -11,6 +11,10 @@ class NotFound(Error, KeyError, TimeoutError):
     """No such key or version appeared in time."""
 
 
+class Timeout(Error, TimeoutError):
+    """Nothing happened in time."""
+
+
 class Conflict(Error, ValueError):
     """A conditional put met another version."""
 
@@ -71,6 +75,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     12: Disconnected,
     13: Disconnected,
     14: OutOfMemory,
+    17: Timeout,
 }
 
 

@@ -28,10 +28,11 @@ def destination_view(value: Any) -> _core.View:
     return _view_of(value, writing=True)
 
 
-def assign(dst: _core.View, src: Any) -> None:
-    """`dst[...] = src`, where `src` may also be one number."""
-    is_number = type(src) in (bool, int, float, complex)
-    _core.copy(dst, _from_number(src, dst.dtype) if is_number else source_view(src))
+def assigned_view(src: Any, dst: _core.View, scaled: bool = False) -> _core.View:
+    """`source_view`, where `src` may also be one number, which unless `scaled` must fit `dst`."""
+    if type(src) in (bool, int, float, complex):
+        return _from_number(src, "float64" if scaled else dst.dtype)
+    return source_view(src)
 
 
 def _from_number(value: Any, target: str) -> _core.View:

@@ -1,6 +1,6 @@
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from tensorpier import _core
@@ -14,9 +14,11 @@ from tensorpier._errors import (
     NotFound,
     WrongType,
 )
-from tensorpier._inputs import assign, destination_view, source_view
+from tensorpier._inputs import assigned_view, destination_view, source_view
+from tensorpier._jobs import Job, start_copies
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
 from tensorpier._tensor import Tensor, is_on
+from tensorpier._terms import terms
 from tensorpier._values import STRUCTURE_KEY, flatten, rebuild
 
 
@@ -81,20 +83,50 @@ class Pier:
     def zeros(self, shape: Dims, dtype: Any = "float32", device: Any = "cpu") -> Tensor:
         return self._connection.alloc(dims(shape), dtype_name(dtype), device_name(device), True)
 
-    def tensor(self, source: Any, device: Any = None, dtype: Any = None) -> Tensor:
+    def tensor(
+        self,
+        source: Any,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        scale: Any = None,
+        shift: Any = None,
+    ) -> Tensor:
         """One row-major copy of any DLPack or buffer object, by default on its own device."""
         name = None if dtype is None else dtype_name(dtype)
-        return self._connection.clone(source_view(source), device_name(device), name)
+        return self._connection.clone(
+            source_view(source), device_name(device), name, *terms(scale, shift)
+        )
 
     def devices(self) -> list[str]:
         """Where this process can have the daemon allocate. If there is a GPU, this starts CUDA."""
         return ["cpu", *(f"cuda:{n}" for n in sorted(self._connection.gpus()) if n >= 0)]
 
-    def copy(self, dst: Any, src: Any) -> None:
-        """`dst[...] = src`, broadcasting and converting. Either may be any DLPack object."""
+    def copy(self, dst: Any, src: Any, *, scale: Any = None, shift: Any = None) -> None:
+        """`dst[...] = src * scale + shift`, broadcasting and converting, in one pass.
+
+        Either side may be any DLPack object. `scale` and `shift` are numbers, sequences or arrays.
+        """
         if self._connection.closed:
             raise Disconnected("the connection was closed")
-        assign(destination_view(dst), src)
+        to = destination_view(dst)
+        scaled = scale is not None or shift is not None
+        _core.copy(to, assigned_view(src, to, scaled), *terms(scale, shift))
+
+    def copy_many(
+        self,
+        pairs: Iterable[tuple[Any, Any]],
+        wait: bool = True,
+        *,
+        scale: Any = None,
+        shift: Any = None,
+    ) -> Job:
+        """`copy` for each (dst, src), as if every `src` were read before any `dst` is written.
+
+        All pairs are checked before any byte moves. Unless `wait`, the copies go on meanwhile:
+        leave their memory alone until the job's `result()`.
+        """
+        return start_copies(self._connection, pairs, wait, scale, shift)
 
     def put(
         self,

@@ -5,8 +5,9 @@ from typing import Any, Self, SupportsIndex
 
 from tensorpier import _core
 from tensorpier._errors import Error, ExportError, InvalidArgument, WrongType
-from tensorpier._inputs import assign
+from tensorpier._inputs import assigned_view
 from tensorpier._names import Dims, device_name, dims, dtype_name, spread_dims
+from tensorpier._terms import terms
 
 
 class Tensor(_core.View):
@@ -48,16 +49,19 @@ class Tensor(_core.View):
         """This tensor if it is row-major, else a copy that is."""
         return self if self._contiguous else self._connection.clone(self, None, None)
 
-    def to(self, device: Any = None, dtype: Any = None) -> "Tensor":
-        """This tensor if it is so already, else a row-major copy."""
+    def to(
+        self, device: Any = None, dtype: Any = None, *, scale: Any = None, shift: Any = None
+    ) -> "Tensor":
+        """This tensor if it is so already, else a row-major copy of `self * scale + shift`."""
         device = device_name(device)
         dtype = self.dtype if dtype is None else dtype_name(dtype)
-        if dtype == self.dtype and is_on(self, device):
+        if dtype == self.dtype and is_on(self, device) and scale is None and shift is None:
             return self
-        return self._connection.clone(self, device, dtype)
+        return self._connection.clone(self, device, dtype, *terms(scale, shift))
 
     def __setitem__(self, key: "_core._Key", value: Any) -> None:
-        assign(self[key], value)
+        dst = self[key]
+        _core.copy(dst, assigned_view(value, dst))
 
     def __delitem__(self, key: object) -> None:
         raise WrongType("a tensor's elements cannot be deleted")

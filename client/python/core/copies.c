@@ -1,0 +1,204 @@
+/* Copies, and the jobs that stand for those under way. */
+#include "core.h"
+
+struct job {
+    PyObject ob_base;
+    tpier_job *handle;
+};
+
+PyTypeObject *job_type;
+
+bool read_term(PyObject *object, struct dims *shape, tpier_term *term)
+{
+    PyObject *extents;
+    const char *values;
+    Py_ssize_t size;
+
+    if (object == Py_None)
+        return true;
+    if (!PyArg_Parse(object, "(O!y#)", &PyTuple_Type, &extents, &values, &size) ||
+        !read_dims(extents, "an extent", shape))
+        return false;
+
+    int64_t expected = sizeof(double);
+    bool overflows = false;
+    for (int i = 0; i < shape->count; i++)
+        overflows |= __builtin_mul_overflow(expected, shape->values[i], &expected);
+    if (overflows || expected != size) {
+        PyErr_Format(InvalidArgument, "%zd bytes do not fit the shape %R", size, extents);
+        return false;
+    }
+    *term = (tpier_term){ (const void *)values, shape->count, shape->values };
+    return true;
+}
+
+struct options {
+    tpier_copy_options copy;
+    struct dims shapes[2];
+};
+
+static bool read_options(PyObject *scale, PyObject *shift, struct options *options)
+{
+    options->copy = (tpier_copy_options){ .size = sizeof options->copy };
+    return read_term(scale, &options->shapes[0], &options->copy.scale) &&
+           read_term(shift, &options->shapes[1], &options->copy.shift);
+}
+
+PyObject *copy_one(PyObject *module, PyObject *arguments)
+{
+    PyObject *given[] = { NULL, NULL, Py_None, Py_None };
+    struct options options;
+    tpier_status status = TPIER_OK;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "OO|OO", &given[0], &given[1], &given[2], &given[3]) ||
+        !read_options(given[2], given[3], &options))
+        return NULL;
+
+    tpier_tensor *dst = view_tensor(given[0]);
+    tpier_tensor *src = dst ? view_tensor(given[1]) : NULL;
+    if (src)
+        WITHOUT_GIL(status, tpier_tensor_copy(dst, src, &options.copy));
+
+    PyObject *result = failed(status) ? NULL : Py_NewRef(Py_None);
+    tpier_tensor_release(src);
+    tpier_tensor_release(dst);
+    return result;
+}
+
+static bool is_live_view(PyObject *object)
+{
+    return (Py_TYPE(object) == tensor_type || Py_TYPE(object) == view_type) &&
+           ((struct view *)object)->tensor;
+}
+
+static bool is_pair_of_views(PyObject *object)
+{
+    return PyTuple_CheckExact(object) && PyTuple_Size(object) == 2 &&
+           is_live_view(PyTuple_GetItem(object, 0)) && is_live_view(PyTuple_GetItem(object, 1));
+}
+
+/* The caller releases what this has put in `pair`, on failure too. */
+static bool read_pair(PyObject *given, Py_ssize_t index, PyObject *to_views, tpier_copy_pair *pair)
+{
+    PyObject *views = is_pair_of_views(given) ? Py_NewRef(given)
+                                              : PyObject_CallFunction(to_views, "nO", index, given);
+    PyObject *dst = views ? PyTuple_GetItem(views, 0) : NULL;
+    PyObject *src = dst ? PyTuple_GetItem(views, 1) : NULL;
+
+    pair->dst = src ? view_tensor(dst) : NULL;
+    pair->src = pair->dst ? view_tensor(src) : NULL;
+    Py_XDECREF(views);
+    return pair->src != NULL;
+}
+
+/* An import's deleter may run Python code, which must not meet an exception in flight. */
+static void release_all(tpier_copy_pair *pairs, Py_ssize_t count, tpier_job *job)
+{
+    PyObject *type;
+    PyObject *value;
+    PyObject *traceback;
+
+    PyErr_Fetch(&type, &value, &traceback);
+    if (job) {
+        PyThreadState *thread = PyEval_SaveThread();
+        tpier_job_release(job);
+        PyEval_RestoreThread(thread);
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        tpier_tensor_release(pairs[i].dst);
+        tpier_tensor_release((tpier_tensor *)pairs[i].src);
+    }
+    free(pairs);
+    PyErr_Restore(type, value, traceback);
+}
+
+/* On success it takes `*handle`. Without one, the copies have finished. */
+static PyObject *give_job(tpier_job **handle)
+{
+    if (!*handle)
+        Py_RETURN_NONE;
+
+    struct job *job = (struct job *)PyType_GenericAlloc(job_type, 0);
+    if (job) {
+        job->handle = *handle;
+        *handle = NULL;
+    }
+    return (PyObject *)job;
+}
+
+PyObject *copy_many(PyObject *connection, PyObject *arguments)
+{
+    PyObject *given;
+    PyObject *to_views;
+    PyObject *terms[2];
+    struct options options;
+    tpier_job *job = NULL;
+    tpier_status status = TPIER_OK;
+    int wait;
+
+    if (!PyArg_ParseTuple(arguments, "O!OOOp", &PyTuple_Type, &given, &to_views, &terms[0],
+                          &terms[1], &wait) ||
+        !read_options(terms[0], terms[1], &options))
+        return NULL;
+
+    const Py_ssize_t count = PyTuple_Size(given);
+    tpier_copy_pair *pairs = calloc((size_t)count + 1, sizeof *pairs);
+    if (!pairs)
+        return PyErr_NoMemory();
+
+    Py_ssize_t read = 0;
+    while (read < count && read_pair(PyTuple_GetItem(given, read), read, to_views, &pairs[read]))
+        read++;
+    if (read == count)
+        WITHOUT_GIL(status, tpier_tensor_copy_many(connection_of(connection), pairs, (size_t)count,
+                                                   &options.copy, wait ? NULL : &job));
+
+    PyObject *result = failed(status) ? NULL : give_job(&job);
+    release_all(pairs, count, job);
+    return result;
+}
+
+/* wait(timeout): gives the job's (status, message), or raises if the wait ends first. */
+static PyObject *wait_for_job(PyObject *self, PyObject *arguments)
+{
+    tpier_status status;
+    long long timeout;
+
+    if (!PyArg_ParseTuple(arguments, "L", &timeout))
+        return NULL;
+    WITHOUT_GIL(status, tpier_job_wait(((struct job *)self)->handle, timeout));
+
+    const bool goes_on = status == TPIER_ERR_TIMEOUT || status == TPIER_ERR_INTERRUPTED ||
+                         status == TPIER_ERR_CLOSED;
+    if (failed(goes_on ? status : TPIER_OK))
+        return NULL;
+    return Py_BuildValue("is", (int)status, status ? tpier_last_error() : "");
+}
+
+static void dealloc(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+
+    release_all(NULL, 0, ((struct job *)self)->handle);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {
+    { "wait", wait_for_job, METH_VARARGS, NULL },
+    { 0 },
+};
+
+static PyType_Slot slots[] = {
+    { Py_tp_dealloc, dealloc },
+    { Py_tp_methods, methods },
+    { 0 },
+};
+
+PyType_Spec job_spec = {
+    .name = "tensorpier._core.Job",
+    .basicsize = sizeof(struct job),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};

@@ -1,0 +1,107 @@
+"""Many copies in one request, and the job that stands for them."""
+
+import functools
+import importlib
+from collections.abc import Generator, Iterable
+from typing import Any, Self
+
+from tensorpier import _core
+from tensorpier._errors import Error, Timeout, WrongType, error_for_status
+from tensorpier._inputs import assigned_view, destination_view
+from tensorpier._names import nanoseconds
+from tensorpier._terms import terms
+
+_SUCCESS = (0, "")
+
+# A cancelled `await` leaves its thread waiting for no longer than this.
+_AWAIT_SECONDS = 0.05
+
+
+class Job:
+    """Copies that `Pier.copy_many` has started. They finish even if the job is dropped.
+
+    `await job`, and leaving `with job:`, are `job.result()`.
+    """
+
+    __slots__ = ("__weakref__", "_state")
+
+    def __init__(self, running: _core.Job | None) -> None:
+        # The outcome takes the handle's place, which lets go of the caller's arrays.
+        self._state: _core.Job | tuple[int, str] = running or _SUCCESS
+
+    def result(self, timeout: float | None = None) -> None:
+        """Waits for the copies, and raises their error if they failed.
+
+        After `timeout` seconds it raises `Timeout`, and the job goes on.
+        """
+        error = self.exception(timeout)
+        if error is not None:
+            raise error
+
+    def exception(self, timeout: float | None = None) -> Error | None:
+        """Waits as `result` does, and returns the error that it would raise for the copies."""
+        limit = nanoseconds(timeout, "timeout")
+        state = self._state
+        if isinstance(state, _core.Job):
+            self._state = state = state.wait(limit)
+        return None if state == _SUCCESS else error_for_status(*state)
+
+    def done(self) -> bool:
+        """Whether the copies have finished or failed. Never waits."""
+        return self._ends_within(0)
+
+    def _ends_within(self, seconds: float) -> bool:
+        try:
+            self.exception(seconds)
+        except Timeout:
+            return False
+        return True
+
+    def __await__(self) -> Generator[Any, None, None]:
+        to_thread = importlib.import_module("asyncio").to_thread
+        while not self.done():
+            yield from to_thread(self._ends_within, _AWAIT_SECONDS).__await__()
+        self.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.result()
+        elif issubclass(kind, Exception):  # Ctrl-C is not to be kept waiting
+            self.exception()
+
+    def __repr__(self) -> str:
+        state = "running" if not self.done() else "failed" if self.exception() else "finished"
+        return f"Job({state})"
+
+    def __reduce__(self) -> Any:
+        raise WrongType("a Job cannot be pickled; wait for it in the process that started it")
+
+
+def start_copies(
+    connection: _core.Connection,
+    pairs: Iterable[tuple[Any, Any]],
+    wait: bool,
+    scale: Any,
+    shift: Any,
+) -> Job:
+    if not isinstance(pairs, Iterable):
+        raise WrongType(f"pairs is an iterable of (dst, src), and not {type(pairs).__name__}")
+    to_views = functools.partial(_views_of, scale is not None or shift is not None)
+    return Job(connection.copy_many(tuple(pairs), to_views, *terms(scale, shift), wait))
+
+
+def _views_of(scaled: bool, index: int, pair: Any) -> tuple[_core.View, _core.View]:
+    try:
+        # An array of two rows would unpack too, and is surely a mistake.
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise WrongType(f"a pair is (dst, src), and not this {type(pair).__name__}")
+        dst = destination_view(pair[0])
+        src = assigned_view(pair[1], dst, scaled)
+        _ = dst.ndim, src.ndim  # these raise if a tensor has been released
+    except Error as error:
+        error.args = (f"pair {index}: {error}",)
+        raise
+    return dst, src
