@@ -17,7 +17,7 @@ endif
 pairs = static_library('pairs', 'support/pairs.c', dependencies: [runner, proto])
 tap = {'protocol': 'tap', 'timeout': 1800}
 
-foreach name : ['core', 'engine', 'geometry', 'heap', 'machine', 'text', 'wire']
+foreach name : ['batch', 'core', 'engine', 'geometry', 'heap', 'machine', 'text', 'wire']
   test(
     name,
     executable('test_' + name, 'unit/test_@0@.c'.format(name), link_with: pairs,
@@ -40,7 +40,7 @@ support = static_library(
 )
 foreach name : [
   'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
-  'memory', 'views',
+  'memory', 'views', 'copy_frames', 'jobs',
 ]
   test(
     name,
