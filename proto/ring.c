@@ -8,7 +8,6 @@
 #include "util/system.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -401,7 +400,7 @@ bool ring_sleep(struct ring_alarm alarm, int64_t deadline)
 
 static void wake(_Atomic uint32_t *word, uint32_t sleepers)
 {
-    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, sleepers);
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT32_MAX, NULL, NULL, sleepers);
 }
 
 void ring_wake_senders(struct ring *ring)
