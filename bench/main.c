@@ -12,6 +12,7 @@ static const struct {
     { "get", bench_get, true },
     { "publish", bench_publish, true },
     { "copies", bench_host_copies, true },
+    { "batches", bench_batches, true },
     { "idle", bench_idle, true },
     { "gpu", bench_gpu_copies, false },
 };
@@ -35,7 +36,7 @@ int main(int argc, char **argv)
             benchmarks[i].run();
     for (int i = 1; i < argc; i++) {
         if (!run_named(argv[i])) {
-            fputs("Usage: bench [get | publish | copies | idle | gpu]...\n", stderr);
+            fputs("Usage: bench [get | publish | copies | batches | idle | gpu]...\n", stderr);
             return 2;
         }
     }
