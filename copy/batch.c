@@ -45,28 +45,44 @@ tpier_status copy_batch_set_terms(struct copy_batch *batch, const struct copy_af
     return TPIER_OK;
 }
 
-static struct transfer_side keep_side(struct copy_batch *batch, const struct copy_operand *operand)
+/* NULL at rank 0, when the batch may have no dimensions at all. */
+static const int64_t *dims_of(const struct copy_batch *batch, const struct transfer_side *side)
 {
-    const struct view *view = operand->view;
+    return side->ndim ? (const int64_t *)batch->dims.data + side->dims : NULL;
+}
+
+static bool has_geometry(const struct copy_batch *batch, const struct transfer_side *side,
+                         const struct view *view)
+{
+    const int64_t *dims = dims_of(batch, side);
+
+    if (side->ndim != view->ndim || !dtype_equal(side->dtype, view->dtype))
+        return false;
+    for (int i = 0; i < side->ndim; i++)
+        if (dims[i] != view->shape[i] || dims[side->ndim + i] != view->strides[i])
+            return false;
+    return true;
+}
+
+static void place_side(struct transfer_side *side, const struct copy_operand *operand)
+{
+    side->address = operand->base + operand->view->byte_offset;
+    side->identity = operand->identity + operand->view->byte_offset;
+    side->device = (int8_t)operand->device;
+}
+
+static struct transfer_side keep_geometry(struct copy_batch *batch, const struct view *view)
+{
     const struct transfer_side side = {
-        .address = operand->base + view->byte_offset,
-        .identity = operand->identity + view->byte_offset,
-        .dims = batch->dims.size / sizeof(int64_t),
+        .dims = (uint32_t)(batch->dims.size / sizeof(int64_t)),
         .dtype = view->dtype,
         .ndim = (uint8_t)view->ndim,
-        .device = (int8_t)operand->device,
         .contiguous = view_is_contiguous(view),
     };
 
     buffer_put(&batch->dims, view->shape, side.ndim * sizeof(int64_t));
     buffer_put(&batch->dims, view->strides, side.ndim * sizeof(int64_t));
     return side;
-}
-
-/* NULL at rank 0, when the batch may have no dimensions at all. */
-static const int64_t *dims_of(const struct copy_batch *batch, const struct transfer_side *side)
-{
-    return side->ndim ? (const int64_t *)batch->dims.data + side->dims : NULL;
 }
 
 static void get_view(const struct copy_batch *batch, const struct transfer_side *side,
@@ -104,23 +120,38 @@ static tpier_status append(struct copy_batch *batch, const struct transfer *tran
     return batch->transfers.failed || batch->dims.failed ? error_no_memory() : TPIER_OK;
 }
 
+/* Fills in what depends on the two views' geometry alone. Mostly that is as in the pair before. */
+static void shape_transfer(struct copy_batch *batch, const struct view *dst, const struct view *src,
+                           struct transfer *transfer)
+{
+    const size_t count = copy_batch_count(batch);
+    const struct transfer *previous = count ? copy_batch_at(batch, count - 1) : NULL;
+
+    if (previous && has_geometry(batch, &previous->dst, dst) &&
+        has_geometry(batch, &previous->src, src)) {
+        *transfer = *previous;
+        return;
+    }
+    *transfer = (struct transfer){ .bytes = view_bytes(dst), .phase = PHASE_ANY_ORDER };
+    transfer->dst = keep_geometry(batch, dst);
+    transfer->src = keep_geometry(batch, src);
+    transfer->flat = transfer->dst.contiguous && transfer->src.contiguous &&
+                     dtype_equal(dst->dtype, src->dtype) && transfer->bytes == view_bytes(src) &&
+                     !batch->term_values.size;
+}
+
 tpier_status copy_batch_add(struct copy_batch *batch, const struct copy_operand *dst,
                             const struct copy_operand *src)
 {
-    struct transfer transfer = {
-        .bytes = view_bytes(dst->view),
-        .pair = (uint32_t)copy_batch_count(batch),
-        .phase = PHASE_ANY_ORDER,
-        .saves_source = src->has_alias || is_between_gpus(dst->device, src->device),
-    };
+    struct transfer transfer;
 
+    shape_transfer(batch, dst->view, src->view, &transfer);
     if (!transfer.bytes)
         return TPIER_OK;
-    transfer.dst = keep_side(batch, dst);
-    transfer.src = keep_side(batch, src);
-    transfer.flat = transfer.dst.contiguous && transfer.src.contiguous &&
-                    dtype_equal(transfer.dst.dtype, transfer.src.dtype) &&
-                    transfer.bytes == view_bytes(src->view) && !batch->term_values.size;
+    place_side(&transfer.dst, dst);
+    place_side(&transfer.src, src);
+    transfer.pair = (uint32_t)copy_batch_count(batch);
+    transfer.saves_source = src->has_alias || is_between_gpus(dst->device, src->device);
     transfer.changes_nothing = changes_nothing(batch, dst, src);
     batch->bytes = MIN(batch->bytes + transfer.bytes, TOO_LARGE);
     return append(batch, &transfer);
@@ -180,13 +211,14 @@ static size_t list_footprints(const struct copy_batch *batch, struct footprint *
 
 static tpier_status find_overlaps(struct copy_batch *batch)
 {
-    struct footprint *footprints = malloc(2 * copy_batch_count(batch) * sizeof *footprints);
+    /* Both sides of each transfer, and as many again for sorting. */
+    struct footprint *footprints = malloc(4 * copy_batch_count(batch) * sizeof *footprints);
 
     if (!footprints)
         return error_no_memory();
 
     const size_t count = list_footprints(batch, footprints);
-    footprints_compare(footprints, count);
+    footprints_compare(footprints, footprints + count, count);
     for (size_t i = 0; i < count; i++) {
         if (!footprints[i].suspect)
             continue;
@@ -243,22 +275,19 @@ static tpier_status save_source(struct copy_batch *batch, size_t index)
     get_view(batch, &transfer->src, &source);
     copy_temporary_view(&source, &saved);
 
-    const struct copy_operand place = {
-        .view = &saved,
-        .base = ROUND_UP(batch->temporary.size, SAVED_ALIGNMENT),
-        .device = batch->temporary.device,
-    };
     struct transfer saving = {
-        .dst = keep_side(batch, &place),
+        .dst = keep_geometry(batch, &saved),
         .src = transfer->src,
         .bytes = view_bytes(&saved),
         .pair = transfer->pair,
         .phase = PHASE_SAVE_SOURCES,
         .flat = transfer->src.contiguous,
     };
+    saving.dst.address = ROUND_UP(batch->temporary.size, SAVED_ALIGNMENT);
+    saving.dst.device = (int8_t)batch->temporary.device;
     saving.dst.in_temporary = true;
     transfer->src = saving.dst;
-    batch->temporary.size = MIN(place.base + saving.bytes, TOO_LARGE);
+    batch->temporary.size = MIN(saving.dst.address + saving.bytes, TOO_LARGE);
     return append(batch, &saving);
 }
 

@@ -27,7 +27,7 @@ struct copy_operand {
 struct transfer_side {
     uint64_t address;  /* of the first element; from its start, if it is in the temporary */
     uint64_t identity; /* of the first element */
-    size_t dims;       /* where its shape and strides begin among the batch's */
+    uint32_t dims;     /* where its shape and strides begin among the batch's */
     DLDataType dtype;
     uint8_t ndim;
     int8_t device;
@@ -74,7 +74,10 @@ void copy_batch_deinit(struct copy_batch *batch);
 MUST_USE tpier_status copy_batch_set_terms(struct copy_batch *batch,
                                            const struct copy_affine *affine);
 
-/* The pair must have passed copy_check(), and copy_check_affine() with the batch's terms. */
+/*
+ * The pair must have passed copy_check(), and copy_check_affine() with the batch's terms. There may
+ * be LIMIT_COPY_PAIRS of them. After a failure, the batch can only be freed.
+ */
 MUST_USE tpier_status copy_batch_add(struct copy_batch *batch, const struct copy_operand *dst,
                                      const struct copy_operand *src);
 

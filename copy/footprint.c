@@ -3,9 +3,13 @@
 #include "util/macros.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
-    MAX_FOLDS = 8
+    MAX_FOLDS = 8,
+    DIGIT_BITS = 8,
+    DIGITS = 1 << DIGIT_BITS,
+    LEAST_FOR_RADIX_SORT = 24,
 };
 
 static uint64_t high_of(const struct footprint *footprint)
@@ -18,9 +22,53 @@ static uint64_t stride_of(const struct footprint *footprint, int axis)
     return (uint64_t)llabs(footprint->dims[footprint->ndim + axis]) * footprint->element_size;
 }
 
-static int compare_lows(const void *a, const void *b)
+static void sort_by_insertion(struct footprint *footprints, size_t count)
 {
-    return COMPARE(((const struct footprint *)a)->low, ((const struct footprint *)b)->low);
+    for (size_t i = 1; i < count; i++) {
+        const struct footprint moved = footprints[i];
+        size_t place = i;
+
+        for (; place > 0 && footprints[place - 1].low > moved.low; place--)
+            footprints[place] = footprints[place - 1];
+        footprints[place] = moved;
+    }
+}
+
+static void sort_by_digit(struct footprint *to, const struct footprint *from, size_t count,
+                          int shift)
+{
+    size_t starts[DIGITS + 1] = { 0 };
+
+    for (size_t i = 0; i < count; i++)
+        starts[(from[i].low >> shift) % DIGITS + 1]++;
+    for (int digit = 1; digit < DIGITS; digit++)
+        starts[digit] += starts[digit - 1];
+    for (size_t i = 0; i < count; i++)
+        to[starts[(from[i].low >> shift) % DIGITS]++] = from[i];
+}
+
+/* Pages of one tensor differ in few bits of their addresses, so two passes mostly do. */
+static void sort_by_address(struct footprint *footprints, struct footprint *scratch, size_t count)
+{
+    struct footprint *sorted = footprints;
+    uint64_t differing = 0;
+
+    if (count < LEAST_FOR_RADIX_SORT) {
+        sort_by_insertion(footprints, count);
+        return;
+    }
+    for (size_t i = 1; i < count; i++)
+        differing |= footprints[i].low ^ footprints[0].low;
+    while (differing) {
+        const int shift = __builtin_ctzll(differing);
+        struct footprint *other = sorted == footprints ? scratch : footprints;
+
+        sort_by_digit(other, sorted, count, shift);
+        sorted = other;
+        differing &= ~((uint64_t)(DIGITS - 1) << shift);
+    }
+    if (sorted != footprints)
+        memcpy(footprints, sorted, count * sizeof *sorted);
 }
 
 /* Of sorted footprints: how many, from the first, have ranges that join up. */
@@ -91,22 +139,23 @@ static bool fold(struct footprint *sorted, size_t count)
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): at most MAX_FOLDS deep */
-static void clear_innocent(struct footprint *footprints, size_t count, int folds_left)
+static void clear_innocent(struct footprint *footprints, struct footprint *scratch, size_t count,
+                           int folds_left)
 {
-    qsort(footprints, count, sizeof *footprints, compare_lows);
+    sort_by_address(footprints, scratch, count);
     while (count) {
         const size_t length = cluster_length(footprints, count);
 
         if (clear_by_range(footprints, length) && folds_left && fold(footprints, length))
-            clear_innocent(footprints, length, folds_left - 1);
+            clear_innocent(footprints, scratch, length, folds_left - 1);
         footprints += length;
         count -= length;
     }
 }
 
-void footprints_compare(struct footprint *footprints, size_t count)
+void footprints_compare(struct footprint *footprints, struct footprint *scratch, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         footprints[i].suspect = true;
-    clear_innocent(footprints, count, MAX_FOLDS);
+    clear_innocent(footprints, scratch, count, MAX_FOLDS);
 }

@@ -23,5 +23,5 @@ struct footprint {
     bool suspect; /* the answer: it may share a byte with another footprint that is written */
 };
 
-/* Reorders the footprints, and spoils their geometry. Takes O(n log n) time. */
-void footprints_compare(struct footprint *footprints, size_t count);
+/* Takes linear time. Reorders them and spoils their geometry. `scratch` has room for as many. */
+void footprints_compare(struct footprint *footprints, struct footprint *scratch, size_t count);

@@ -43,15 +43,3 @@ bool buffer_reserve(struct buffer *buffer, size_t extra)
     buffer->capacity = capacity;
     return true;
 }
-
-void buffer_put(struct buffer *buffer, const void *data, size_t size)
-{
-    if (!size)
-        return;
-    if (!buffer_reserve(buffer, size)) {
-        buffer->failed = true;
-        return;
-    }
-    memcpy(buffer->data + buffer->size, data, size);
-    buffer->size += size;
-}

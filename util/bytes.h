@@ -38,7 +38,15 @@ void buffer_deinit(struct buffer *buffer);
 /* Makes room for `extra` more bytes. A failure here does not set `failed`. */
 bool buffer_reserve(struct buffer *buffer, size_t extra);
 
-void buffer_put(struct buffer *buffer, const void *data, size_t size);
+static inline void buffer_put(struct buffer *buffer, const void *data, size_t size)
+{
+    if (size > buffer->capacity - buffer->size && !buffer_reserve(buffer, size)) {
+        buffer->failed = true;
+    } else if (size) {
+        memcpy(buffer->data + buffer->size, data, size);
+        buffer->size += size;
+    }
+}
 
 static inline void buffer_put_u16(struct buffer *buffer, uint16_t value)
 {

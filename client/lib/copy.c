@@ -45,9 +45,10 @@ static tpier_status check_views(const struct view *to, const struct view *from,
     return copy_check(to, from) ?: copy_check_affine(to, from, affine);
 }
 
-static tpier_status check_pair(const tpier_tensor *dst, const tpier_tensor *src,
-                               const struct copy_affine *affine)
+static tpier_status check_pair(const tpier_copy_pair *pair, const struct copy_affine *affine)
 {
+    const tpier_tensor *dst = pair->dst;
+    const tpier_tensor *src = pair->src;
     struct view to;
     struct view from;
 
@@ -60,14 +61,14 @@ static tpier_status check_pair(const tpier_tensor *dst, const tpier_tensor *src,
     return check_views(&to, &from, affine);
 }
 
-static tpier_status await_own_work(const struct pairs *pairs)
+static void note_memory(const tpier_connection *connection, const tpier_copy_pair *pair,
+                        struct pairs *pairs)
 {
-    uint64_t gpus = 0;
-
-    for (size_t i = 0; i < pairs->count; i++)
-        gpus |=
-            block_gpu_mask(pairs->items[i].dst->block) | block_gpu_mask(pairs->items[i].src->block);
-    return await_gpus(gpus);
+    if (pair_is_empty(pair))
+        return;
+    pairs->gpus |= block_gpu_mask(pair->dst->block) | block_gpu_mask(pair->src->block);
+    pairs->is_private |= !tpier_connection_shares(connection, pair->dst) ||
+                         !tpier_connection_shares(connection, pair->src);
 }
 
 /* Waits for the end unless `job` is given, which needs a connection. */
@@ -94,29 +95,31 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
     tpier_status status = read_options(options, &pairs.affine);
 
     if (!status)
-        status = check_pair(dst, src, &pairs.affine);
+        status = check_pair(&pair, &pairs.affine);
     if (status || pair_is_empty(&pair))
-        return status;
-    status = await_own_work(&pairs);
-    if (status)
         return status;
 
     tpier_connection *connection = dst->block->connection;
-    if (remote_copy_is_possible(connection, &pairs) && connection_is_usable(connection))
+    note_memory(connection, &pair, &pairs);
+    status = await_gpus(pairs.gpus);
+    if (status)
+        return status;
+    if (remote_copy_is_possible(&pairs) && connection_is_usable(connection))
         return remote_copy(connection, &pairs, NULL);
     return copy_here(NULL, &pairs, NULL);
 }
 
-static tpier_status check_pairs(const struct pairs *pairs)
+static tpier_status check_pairs(const tpier_connection *connection, struct pairs *pairs)
 {
     if (pairs->count > LIMIT_COPY_PAIRS)
         return error_set(TPIER_ERR_LIMIT, "%zu pairs pass the limit of %d pairs in a copy",
                          pairs->count, LIMIT_COPY_PAIRS);
     for (size_t i = 0; i < pairs->count; i++) {
-        tpier_status status = check_pair(pairs->items[i].dst, pairs->items[i].src, &pairs->affine);
+        tpier_status status = check_pair(&pairs->items[i], &pairs->affine);
 
         if (status)
             return error_prefix(status, "pair %zu", i);
+        note_memory(connection, &pairs->items[i], pairs);
     }
     return TPIER_OK;
 }
@@ -143,13 +146,13 @@ tpier_status tpier_tensor_copy_many(tpier_connection *connection, const tpier_co
     if (!status)
         status = read_options(options, &all.affine);
     if (!status)
-        status = check_pairs(&all);
+        status = check_pairs(connection, &all);
     if (!status)
-        status = await_own_work(&all);
+        status = await_gpus(all.gpus);
     if (status)
         return status;
-    return remote_copy_is_possible(connection, &all) ? remote_copy(connection, &all, job)
-                                                     : copy_here(connection, &all, job);
+    return remote_copy_is_possible(&all) ? remote_copy(connection, &all, job)
+                                         : copy_here(connection, &all, job);
 }
 
 static tpier_status choose_gpu(const tpier_tensor *src, DLDevice asked, struct uuid *gpu)

@@ -21,16 +21,10 @@ struct request_writer {
     struct buffer stand_ins;
 };
 
-bool remote_copy_is_possible(const tpier_connection *connection, const struct pairs *pairs)
+bool remote_copy_is_possible(const struct pairs *pairs)
 {
-    for (size_t i = 0; i < pairs->count; i++) {
-        const tpier_copy_pair *pair = &pairs->items[i];
-
-        if (!pair_is_empty(pair) && !(tpier_connection_shares(connection, pair->dst) &&
-                                      tpier_connection_shares(connection, pair->src)))
-            return false;
-    }
-    return pairs->affine.scale.values.size + pairs->affine.shift.values.size <= MAX_SENT_TERM_BYTES;
+    return !pairs->is_private &&
+           pairs->affine.scale.values.size + pairs->affine.shift.values.size <= MAX_SENT_TERM_BYTES;
 }
 
 static size_t count_stand_ins(const struct request_writer *writer)

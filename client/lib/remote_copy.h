@@ -2,8 +2,8 @@
 
 #include "client/lib/pairs.h"
 
-/* Whether all of it lies in that daemon's memory, and its terms are small enough to send. */
-bool remote_copy_is_possible(const tpier_connection *connection, const struct pairs *pairs);
+/* Whether all of it lies in the daemon's memory, and its terms are small enough to send. */
+bool remote_copy_is_possible(const struct pairs *pairs);
 
 /* Has the daemon run it, in one request. Waits for the end unless `job` is given. */
 MUST_USE tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs,

@@ -125,7 +125,7 @@ START_TEST(no_shared_byte_is_missed)
             footprints[i] = random_footprint(&random, i, dims[i], covered);
             written |= (unsigned)footprints[i].written << i;
         }
-        footprints_compare(footprints, VIEWS);
+        footprints_compare(footprints, (struct footprint[VIEWS]){ { 0 } }, VIEWS);
         for (int i = 0; i < VIEWS; i++) {
             const unsigned own = 1U << footprints[i].owner;
 

@@ -17,6 +17,10 @@ _FORMAT_KINDS = (
     | dict.fromkeys(["Zf", "Zd"], "complex")
 )
 
+# What NumPy's arrays have shown to need no treatment. Naming a dtype anew takes microseconds.
+_plain_arrays: set[type] = set()
+_plain_dtypes: dict[object, str] = {}
+
 
 def source_view(value: Any) -> _core.View:
     """A view with the values of `value`: of its own memory if possible, else of a copy."""
@@ -58,6 +62,11 @@ def _fits(value: int, target: str) -> bool:
 def _view_of(value: Any, *, writing: bool) -> _core.View:
     if isinstance(value, _core.View):
         return value
+    if type(value) in _plain_arrays and (name := _plain_dtypes.get(value.dtype)):
+        try:
+            return _core.from_buffer(value, name, None)
+        except ExportError:  # its strides are uneven
+            return _from_numpy(value, writing)
     if is_from(value, "numpy", "ndarray") or is_from(value, "numpy", "generic"):
         return _from_numpy(value, writing)
     if is_from(value, "torch", "Tensor"):
@@ -90,6 +99,9 @@ def _from_numpy(value: Any, writing: bool) -> _core.View:
         if _bits_in(name) < 8:
             raise Unsupported(f"NumPy pads {name} to a byte; pack it, and pass it as uint8")
         data = data.view(f"u{data.itemsize}")
+    elif data is value:
+        _plain_arrays.add(type(data))
+        _plain_dtypes[native] = name
     return _core.from_buffer(data, name, None)
 
 
