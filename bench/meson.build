@@ -4,3 +4,5 @@ executable(
   c_args: '-DTPIERD="@0@"'.format(tpierd.full_path()),
   dependencies: [tpier_static, util],
 )
+
+subdir('channels')

@@ -1,0 +1,1 @@
+"""The Python contenders, each a one-way link between two processes."""

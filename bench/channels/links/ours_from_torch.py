@@ -1,0 +1,12 @@
+"""tensorpier's channels, given the very records that torch.multiprocessing is given."""
+
+from contextlib import ExitStack
+
+from links.base import End
+from links.ours import Reserving
+from links.pytorch import fresh_sender
+
+
+class Copying(Reserving):
+    def sender(self, cleanup: ExitStack) -> End:
+        return fresh_sender(self.load, self.open_sender(cleanup).send)

@@ -1,0 +1,80 @@
+"""What Python's standard library offers."""
+
+import itertools
+from contextlib import ExitStack
+from multiprocessing.shared_memory import SharedMemory
+
+import numpy as np
+
+from links.base import BUFFERS, FORK, IN_FLIGHT, Array, End, Link, Load, Visit
+
+
+class PicklingQueue(Link):
+    """multiprocessing.Queue, with warm NumPy arrays."""
+
+    def __init__(self, name: str, load: Load, cleanup: ExitStack) -> None:
+        super().__init__(name, load, cleanup)
+        self.queue = FORK.Queue(IN_FLIGHT)
+
+    def sender(self, cleanup: ExitStack) -> End:
+        ring = itertools.cycle(list(np.ones((BUFFERS, self.load.elements), np.float32)))
+        put = self.queue.put
+
+        def send(write: Visit, value: float) -> None:
+            array = next(ring)
+            write(array, value)
+            put(array)
+
+        return send
+
+    def receiver(self, cleanup: ExitStack) -> End:
+        get = self.queue.get
+
+        def receive(read: Visit, value: float) -> None:
+            read(get(), value)
+
+        return receive
+
+
+class SharedMemoryWithPipe(Link):
+    """A ring of buffers whose views are made once. Only an index, unpickled, takes the pipe."""
+
+    def __init__(self, name: str, load: Load, cleanup: ExitStack) -> None:
+        super().__init__(name, load, cleanup)
+        self.memory = SharedMemory(create=True, size=BUFFERS * load.nbytes)
+        cleanup.callback(self.memory.unlink)
+        cleanup.callback(self.memory.close)
+
+        # A one-way Pipe is a real pipe, which is faster than the socket of a two-way one.
+        self.reader, self.writer = map(cleanup.enter_context, FORK.Pipe(duplex=False))
+        self.room = FORK.Semaphore(IN_FLIGHT)
+
+    def views(self) -> list[Array]:
+        return list(np.ndarray((BUFFERS, self.load.elements), np.float32, self.memory.buf))
+
+    def sender(self, cleanup: ExitStack) -> End:
+        ring = itertools.cycle([(bytes([i]), view) for i, view in enumerate(self.views())])
+        send_bytes = self.writer.send_bytes
+        await_room = None if self.load.ping_pong else self.room.acquire
+
+        def send(write: Visit, value: float) -> None:
+            index, view = next(ring)
+            write(view, value)
+            if await_room:
+                await_room()
+            send_bytes(index)
+
+        return send
+
+    def receiver(self, cleanup: ExitStack) -> End:
+        views = self.views()
+        recv_bytes = self.reader.recv_bytes
+        make_room = None if self.load.ping_pong else self.room.release
+
+        def receive(read: Visit, value: float) -> None:
+            view = views[recv_bytes()[0]]
+            if make_room:
+                make_room()
+            read(view, value)
+
+        return receive
