@@ -35,6 +35,7 @@ struct wait {
     const struct call *call;
     int64_t deadline;
     bool outlasts_close;
+    bool for_reply; /* to a plain call, which needs no ticks to notice a close */
 };
 
 static void wake_sleepers(tpier_connection *connection, const struct call *answered)
@@ -210,14 +211,14 @@ static void poll_until(int socket, short events, int64_t deadline)
               deadline == NEVER ? NULL : &(struct timespec){ left / SECOND, left % SECOND }, NULL);
 }
 
-/* For the reader, without the lock. A deadline of 0 does not wait. */
+/* For the reader, without the lock. Waits no longer than the deadline, which may have passed. */
 static ssize_t receive(tpier_connection *connection, int64_t deadline)
 {
-    if (deadline && connection->reads_without_polling) {
-        connection->reads_without_polling--;
-    } else if (deadline) {
-        const int64_t give_up_at = clock_now() + POLL_BEFORE_SLEEP;
+    const int64_t give_up_at = clock_now() + POLL_BEFORE_SLEEP;
 
+    if (deadline > give_up_at && connection->reads_without_polling) {
+        connection->reads_without_polling--;
+    } else if (deadline > give_up_at) {
         do {
             ssize_t received = inbox_receive(&connection->inbox, connection->socket, MSG_DONTWAIT);
 
@@ -308,7 +309,7 @@ static void await_news(tpier_connection *connection, const struct wait *wait, in
         await_turn(connection, wait->call, wake_at);
     } else {
         /* The socket's own timeout is a tick, and spares a plain call the poll. */
-        read_for_all(connection, wait->call && !wait->call->is_job ? NEVER : wake_at);
+        read_for_all(connection, wait->for_reply ? NEVER : wake_at);
     }
     connection_send(connection);
 }
@@ -331,8 +332,7 @@ tpier_status connection_reconsider(tpier_connection *connection, bool outlasts_c
 /* Succeeds once the wait is over. Even with its deadline past, it reads what has come. */
 static tpier_status await(tpier_connection *connection, const struct wait *wait)
 {
-    const bool ticks =
-        connection->interrupted || !connection->greeted || !wait->call || wait->call->is_job;
+    const bool ticks = connection->interrupted || !connection->greeted || !wait->for_reply;
     int64_t asked_at = ticks ? clock_now() : 0;
     tpier_status status = TPIER_OK;
 
@@ -411,7 +411,8 @@ static tpier_status begin(tpier_connection *connection, struct call *call, struc
 static tpier_status await_reply(tpier_connection *connection, struct call *call)
 {
     const int64_t deadline = connection->greeted ? NEVER : clock_now() + CONNECT_TIMEOUT;
-    tpier_status status = await(connection, &(struct wait){ is_answered, call, deadline, false });
+    tpier_status status =
+        await(connection, &(struct wait){ is_answered, call, deadline, .for_reply = true });
 
     if (status == TPIER_ERR_TIMEOUT)
         status = error_set(TPIER_ERR_CONNECTION, "the daemon does not answer");
@@ -445,11 +446,11 @@ tpier_status connection_start_job(tpier_connection *connection, struct message *
     call->handler = NULL;
     call->is_job = true;
 
-    tpier_status status = await(connection, &(struct wait){ has_room_for_job, NULL, NEVER, false })
+    tpier_status status = await(connection, &(struct wait){ has_room_for_job, NULL, NEVER })
                               ?: begin(connection, call, request);
     if (status)
         return status;
-    status = await(connection, &(struct wait){ is_sent, call, NEVER, false });
+    status = await(connection, &(struct wait){ is_sent, call, NEVER });
     if (status)
         abandon(connection, call, status);
     return status;
@@ -457,7 +458,8 @@ tpier_status connection_start_job(tpier_connection *connection, struct message *
 
 tpier_status connection_await_job(tpier_connection *connection, struct call *call, int64_t deadline)
 {
-    return await(connection, &(struct wait){ is_answered, call, deadline, connection->closed })
+    return await(connection, &(struct wait){ is_answered, call, deadline,
+                                             .outlasts_close = connection->closed })
                ?: error_restore(&call->failure);
 }
 
