@@ -59,7 +59,7 @@ def race(entries: Sequence[Entry], load: Load, rounds: int) -> dict[Entry, Timin
         turns = []
         for entry in entries:
             team = stack.enter_context(assemble(entry, load))
-            count, seconds = warm_up(team, 3 if entry.roles == PING_PONG else BUFFERS + 1)
+            count, seconds = warm_up(team, 2 if entry.roles == PING_PONG else BUFFERS + 1)
             period = min(int(seconds / SLOW_BURST_SECONDS) + 1, max(rounds // FEWEST_BURSTS, 1))
             turns.append((entry, team, count, period))
 

@@ -77,11 +77,14 @@ def own_roudi(sizes: Iterable[int]) -> Iterator[None]:
             "--kill-delay=1",
         ]
         with contextlib.ExitStack() as afterwards, serving(command, log, "ready for clients"):
-            afterwards.callback(remove_roudi_segments)
+            afterwards.callback(remove_iceoryx_files)
             yield
 
 
-def remove_roudi_segments() -> None:
-    """RouDi leaves them behind if one of its clients was killed."""
+def remove_iceoryx_files() -> None:
+    """They stay behind, in these fixed places, if one of RouDi's clients was killed."""
+    for pattern in ("roudi", "roudi.lock", "iox-unique-roudi.lock", f"tpier-bench-{os.getpid()}-*"):
+        for file in Path("/tmp").glob(pattern):
+            file.unlink()
     for name in ("iceoryx_mgmt", grp.getgrgid(os.getegid()).gr_name):
         Path("/dev/shm", name).unlink(missing_ok=True)

@@ -20,11 +20,13 @@ static const void *taken;
 
 static void join_roudi(void)
 {
-    char name[32];
+    char name[48];
 
     if (publisher || subscriber)
         return;
-    snprintf(name, sizeof name, "tpier-bench-%d", getpid());
+
+    /* The conductor looks for its own id in the names of the files that a killed stage leaves. */
+    snprintf(name, sizeof name, "tpier-bench-%d-%d", getppid(), getpid());
     iox_set_loglevel(Iceoryx_LogLevel_Error);
     iox_runtime_init(name);
 }
