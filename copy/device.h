@@ -47,10 +47,10 @@ struct device_engine;
 MUST_USE tpier_status device_engine_new(struct gpu *gpu, struct device_engine **engine);
 void device_engine_free(struct device_engine *engine);
 
-/* These return once the GPU has finished, or has failed. */
-MUST_USE tpier_status device_engine_copy(struct device_engine *engine,
-                                         const struct copy_layout *layout, enum copy_route route);
-/* Runs the batch's next step. Other work may use the engine between steps. */
+/*
+ * These return once the GPU has finished, or has failed. The first runs a batch's next step, and
+ * other work may use the engine between steps.
+ */
 MUST_USE tpier_status device_engine_step(struct device_engine *engine, struct device_batch *batch);
 MUST_USE tpier_status device_engine_zero(struct device_engine *engine, uint64_t address,
                                          uint64_t size);

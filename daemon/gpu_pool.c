@@ -43,12 +43,6 @@ static tpier_status leave(struct gpu_pool *pool, tpier_status status)
     return error_restore(&failure);
 }
 
-tpier_status gpu_pool_copy(struct gpu_pool *pool, const struct copy_layout *layout,
-                           enum copy_route route)
-{
-    return leave(pool, enter(pool) ?: device_engine_copy(pool->engine, layout, route));
-}
-
 tpier_status gpu_pool_step(struct gpu_pool *pool, struct device_batch *batch)
 {
     return leave(pool, enter(pool) ?: device_engine_step(pool->engine, batch));

@@ -45,9 +45,5 @@ void gpu_pool_cancel(struct gpu_pool *pool);
 /* There must be no blocks and no jobs. */
 void gpu_pool_deinit(struct gpu_pool *pool);
 
-/* Runs a copy. Only on the pool's lane. */
-MUST_USE tpier_status gpu_pool_copy(struct gpu_pool *pool, const struct copy_layout *layout,
-                                    enum copy_route route);
-
 /* Runs a batch's next step. Only on the pool's lane, from a job with as many steps as the batch. */
 MUST_USE tpier_status gpu_pool_step(struct gpu_pool *pool, struct device_batch *batch);

@@ -51,3 +51,13 @@ CUcontext framework_start(int ordinal)
     assert_cuda(cu.CtxSetCurrent(context));
     return context;
 }
+
+struct tally *framework_tally(void)
+{
+    if (on_real_gpu())
+        return NULL;
+
+    struct tally *tally = dlsym(open_library("libcuda.so.1"), "sim_tally");
+    ck_assert_ptr_nonnull(tally);
+    return tally;
+}

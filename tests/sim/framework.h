@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tests/sim/calls.h"
+#include "tests/sim/tally.h"
 
 /*
  * Makes this process's later dlopen("libcuda.so.1") find the simulator, unless on_real_gpu(). A
@@ -21,5 +22,8 @@ void framework_load(void);
 
 /* The same; then calls cuInit, and makes a device's primary context current. */
 CUcontext framework_start(int ordinal);
+
+/* The selected driver's. NULL on a real GPU. */
+struct tally *framework_tally(void);
 
 #define assert_cuda(call) ck_assert_int_eq(call, CUDA_SUCCESS)

@@ -12,36 +12,48 @@ sim_framework = declare_dependency(
   dependencies: [runner, util, cuda_headers, dl],
 )
 
-# Each mutant is the whole simulator, with its soname, round kernels that have one fault.
+# Each mutant is the whole simulator, with its soname, round one kernel that has one fault.
 mutate = find_program('mutate.sh')
 mutants = []
-foreach name : ['first_barrier', 'second_barrier', 'rows_bound', 'transpose_bound', 'general_bound']
+foreach name, kernel : {
+  'transpose_barrier': 'transpose_1', 'transpose_bound': 'transpose_1',
+  'lines_barrier': 'tiled_4', 'image_barrier': 'tiled_4', 'source_bound': 'tiled_4',
+  'row_bound': 'tiled_4', 'channels_bound': 'split_1x3', 'strided_bound': 'strided_1',
+}
   mutated = custom_target(
-    input: kernel_source,
+    input: kernel_sources,
     output: name + '.cu.h',
-    command: [mutate, name, '@INPUT@', '@OUTPUT@'],
+    command: [mutate, name, '@OUTPUT@', '@INPUT@'],
   )
   mutants += shared_module(
     name, sim_kernels, mutated,
     name_prefix: '',
     objects: cuda_sim.extract_objects(sim_sources),
-    cpp_args: sim_cpp_args + '-DKERNEL_SOURCE="@0@.cu.h"'.format(name),
+    cpp_args: sim_cpp_args + ['-DKERNEL_SOURCE="@0@.cu.h"'.format(name), '-DONLY_KERNEL=' + kernel],
     link_args: sim_link_args + '-Wl,-soname,libcuda.so.1',
     kwargs: sim_library,
   )
 endforeach
 
 sim_test = {'protocol': 'tap', 'suite': 'sim', 'timeout': 900}
-test(
-  'mutants',
-  executable(
-    'test_mutants', 'test_mutants.c',
-    c_args: '-DMUTANT_DIR="@0@"'.format(meson.current_build_dir()),
-    dependencies: [sim_framework, copy],
+engine_rig = declare_dependency(
+  link_with: static_library(
+    'engine_rig', 'engine/rig.c', 'engine/samples.c', dependencies: [sim_framework, copy],
   ),
-  depends: [cuda_sim, mutants],
-  kwargs: sim_test,
+  dependencies: [sim_framework, copy],
 )
+foreach name : ['batches', 'conversions', 'kernels', 'mutants']
+  test(
+    'device_' + name,
+    executable(
+      'test_device_' + name, 'engine/test_@0@.c'.format(name),
+      c_args: '-DMUTANT_DIR="@0@"'.format(meson.current_build_dir()),
+      dependencies: engine_rig,
+    ),
+    depends: name == 'mutants' ? [cuda_sim, mutants] : cuda_sim,
+    kwargs: sim_test,
+  )
+endforeach
 test(
   'conformance',
   executable(

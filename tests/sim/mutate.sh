@@ -1,24 +1,32 @@
 #!/bin/sh
-# Usage: mutate.sh MUTANT KERNELS OUTPUT
-# Writes the kernels with one fault in them. Fails unless exactly one line changes.
+# Usage: mutate.sh MUTANT OUTPUT SOURCE...
+# Joins the kernels' sources, each after those that it includes, with one fault in them. Fails
+# unless exactly one line changes.
 set -eu
 
-case $1 in
-first_barrier) edit='/the tile is full/ s/__syncthreads();//' ;;
-second_barrier) edit='/the tile may be overwritten/ s/__syncthreads();//' ;;
-# These remove the checks on stores, each of which follows the same kernel's load.
-rows_bound) edit='/(row\.src/,/(row\.dst/ s/if (.* < length)/if (true)/' ;;
-transpose_bound) edit='s/\(warp + i < height\) && lane < width/\1/' ;;
-general_bound) edit='/= load(/,/ store(/ s/if (.* < args\.items)/if (true)/' ;;
+mutant=$1
+output=$2
+shift 2
+
+case $mutant in
+transpose_barrier) edit='/the tile is full/ s/__syncthreads();//' ;;
+lines_barrier) edit='/the lines are located/ s/__syncthreads();//' ;;
+image_barrier) edit='/the image is complete/ s/__syncthreads();//' ;;
+transpose_bound) edit='/in the destination \*/ s/exists(row, column)/true/' ;;
+source_bound) edit='s/if (corner.src >= .*)/if (true)/' ;;
+row_bound) edit='s/ && bytes_left >= VECTOR_BYTES//' ;;
+channels_bound) edit='s/if (item >= args.items)/if (false)/' ;;
+strided_bound) edit='/and so was loaded/ s/if (.* < work.end)/if (true)/' ;;
 *)
-    echo "$0: there is no mutant called $1" >&2
+    echo "$0: there is no mutant called $mutant" >&2
     exit 1
     ;;
 esac
 
-sed "$edit" "$2" >"$3"
-if [ "$(diff "$2" "$3" | grep -c '^>')" != 1 ]; then
-    echo "$0: the pattern for $1 no longer matches one line of $2" >&2
-    rm "$3"
+joined=$(sed -e '/^#pragma once/d' -e '/^#include ".*\.cuh"/d' "$@")
+printf '%s\n' "$joined" | sed "$edit" >"$output"
+if [ "$(printf '%s\n' "$joined" | diff - "$output" | grep -c '^>')" != 1 ]; then
+    echo "$0: the pattern for $mutant no longer matches one line of the kernels" >&2
+    rm "$output"
     exit 1
 fi

@@ -14,8 +14,9 @@ START_TEST(modules_check_images_and_names)
     framework_start(0);
     ck_assert_int_eq(cu.ModuleLoadData(&module, junk), CUDA_ERROR_INVALID_IMAGE);
     module = new_module();
-    assert_cuda(cu.ModuleGetFunction(&function, module, "copy_convert"));
-    ck_assert_int_eq(cu.ModuleGetFunction(&function, module, "copy_rows_3"), CUDA_ERROR_NOT_FOUND);
+    assert_cuda(cu.ModuleGetFunction(&function, module, "copy_batch"));
+    ck_assert_int_eq(cu.ModuleGetFunction(&function, module, "copy_strided_3"),
+                     CUDA_ERROR_NOT_FOUND);
     assert_cuda(cu.ModuleUnload(module));
 }
 END_TEST
@@ -178,22 +179,24 @@ END_TEST
 /* A block of one thread stores places in the tile that the missing threads would have filled. */
 START_TEST(shared_memory_starts_dirty)
 {
-    struct kernel_args args = { .layout.rank = 2, .tasks = 1 };
+    const uint32_t second_pass = KERNEL_THREADS / (TRANSPOSE_ROWS(1) / VECTOR_BYTES);
+    const struct divisor one = { .value = 1, .multiplier = 1 };
+    struct kernel_args args = {
+        .transpose = { one, one, VECTOR_BYTES, 2 * second_pass, .dst_pitch = VECTOR_BYTES },
+    };
     void *parameter = &args;
     CUfunction function;
 
     require_simulator("real shared memory may happen to be clear");
     framework_start(0);
-    args.layout.dst = new_block();
-    args.layout.src = new_block();
-    args.layout.dims[0] = (struct copy_dim){ KERNEL_TILE, 1, 1 };
-    args.layout.dims[1] = (struct copy_dim){ 1, 1, 1 };
-    fill_and_wait(args.layout.dst, 0, KERNEL_TILE);
-    fill_and_wait(args.layout.src, 0, KERNEL_TILE);
+    args.dst = new_block();
+    args.src = new_block();
+    fill_and_wait(args.dst, 0, BLOCK);
+    fill_and_wait(args.src, 0, BLOCK);
     assert_cuda(cu.ModuleGetFunction(&function, new_module(), "copy_transpose_1"));
     assert_cuda(cu.LaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, NULL, &parameter, NULL));
-    ck_assert_uint_eq(byte_at(args.layout.dst), 0);
-    ck_assert_uint_ne(byte_at(args.layout.dst + KERNEL_THREADS / KERNEL_TILE), 0);
+    ck_assert_uint_eq(byte_at(args.dst), 0);
+    ck_assert_uint_ne(byte_at(args.dst + (uint64_t)second_pass * VECTOR_BYTES), 0);
 }
 END_TEST
 
@@ -210,7 +213,7 @@ static struct word_copy queue_word_copy(CUmodule module)
 static void free_under_a_kernel(void)
 {
     framework_start(0);
-    cu.MemFree(queue_word_copy(new_module()).args.layout.src);
+    cu.MemFree(queue_word_copy(new_module()).args.src);
 }
 
 static void unload_under_a_kernel(void)

@@ -1,6 +1,6 @@
 #include "tests/sim/conformance/rig.h"
 
-#include "copy/kernel_image.h"
+#include "copy/device/kernel_image.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -101,20 +101,22 @@ struct word_copy word_copy_of(CUmodule module, CUdeviceptr dst, CUdeviceptr src,
 {
     struct word_copy copy = { 0 };
 
-    assert_cuda(cu.ModuleGetFunction(&copy.function, module, "copy_general_4"));
-    copy.args.layout = (struct copy_layout){ .dst = dst, .src = src, .rank = 1 };
-    copy.args.layout.dims[0] = (struct copy_dim){ count, 4, 4 };
+    assert_cuda(cu.ModuleGetFunction(&copy.function, module, "copy_strided_4"));
+    copy.args.dst = dst;
+    copy.args.src = src;
     copy.args.items = count;
-    copy.args.tasks = DIV_ROUND_UP(count, KERNEL_THREADS * KERNEL_UNROLL);
+    copy.args.outer.rank = 1;
+    copy.args.axes[0] = (struct axis){ .dst = 4, .src = 4 };
     return copy;
 }
 
 CUresult word_copy_launch(struct word_copy *copy, CUstream stream)
 {
+    const unsigned blocks = DIV_ROUND_UP(copy->args.items, STRIDED_BLOCK_ELEMENTS);
     void *parameter = &copy->args;
 
-    return cu.LaunchKernel(copy->function, (unsigned)copy->args.tasks, 1, 1, KERNEL_THREADS, 1, 1,
-                           0, stream, &parameter, NULL);
+    return cu.LaunchKernel(copy->function, blocks, 1, 1, KERNEL_THREADS, 1, 1, 0, stream,
+                           &parameter, NULL);
 }
 
 void assert_dies(void (*misuse)(void), int signal_number, const char *message)

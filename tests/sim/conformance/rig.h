@@ -1,7 +1,7 @@
 /* Pieces that the tests of the driver's behaviour share. */
 #pragma once
 
-#include "copy/kernels.h"
+#include "copy/device/kernels.h"
 #include "tests/sim/framework.h"
 #include "tests/support/runner.h"
 
@@ -33,7 +33,7 @@ struct gate {
 void gate_close(struct gate *gate, CUstream stream);
 void gate_open(struct gate *gate);
 
-/* A launch of the general kernel, which copies consecutive elements of four bytes. */
+/* A launch of a strided kernel, which copies consecutive elements of four bytes. */
 struct word_copy {
     CUfunction function;
     struct kernel_args args;

@@ -6,9 +6,10 @@
 #include "tests/sim/driver/grid.h"
 
 #include "tests/sim/driver/fiber.h"
-#include "tests/sim/driver/sim.h"
+#include "tests/sim/driver/memory.h"
 
 #include <stdalign.h>
+#include <string.h>
 
 /* A walk that visits each of `count` numbers once, in an order that a kernel cannot rely on. */
 struct shuffle {
@@ -38,11 +39,6 @@ static struct block {
     unsigned carriers_waiting;
     struct shuffle to_release; /* carriers, from the barrier that opened last */
 } block;
-
-/* shared_memory.ld gathers the kernels' __shared__ variables between these. */
-typedef uint8_t shared_chunk __attribute__((vector_size(16)));
-extern shared_chunk shared_memory_start[];
-extern shared_chunk shared_memory_end[];
 
 /* The same sequence in every process, so that a failure repeats. */
 static uint32_t next_random(void)
@@ -91,11 +87,25 @@ __attribute__((no_sanitize_address)) static void make_shared_memory_dirty(void)
 
 void *grid_fault(CUresult fault)
 {
-    static alignas(64) uint8_t sink[64];
+    static alignas(64) uint8_t sink[sizeof(struct batch_entry)];
 
     if (!first_fault)
         first_fault = fault;
     return sink;
+}
+
+void *grid_reach_further(uint64_t address, size_t size)
+{
+    struct grid *grid = &grid_state.grid;
+
+    memmove(grid->windows + 1, grid->windows, sizeof grid->windows - sizeof *grid->windows);
+    sim_lock();
+
+    const struct allocation *found = allocation_in(grid->context, address);
+    if (found)
+        grid->windows[0] = (struct window){ found->address, found->size, found->bytes };
+    sim_unlock();
+    return window_translate(grid->windows, address, size) ?: grid_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
 }
 
 static struct carrier *choose_carrier(void)
@@ -163,6 +173,7 @@ CUresult grid_run(const struct grid *grid)
         if (!carriers[i].fiber.run)
             fiber_init(&carriers[i].fiber, carry_threads);
     grid_state.grid = *grid;
+    grid->tally->launches++;
     first_fault = CUDA_SUCCESS;
     for (struct shuffle blocks = shuffle_of(grid->blocks); blocks.left && !first_fault;)
         run_block(shuffle_take(&blocks));

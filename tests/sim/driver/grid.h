@@ -1,13 +1,15 @@
 /* Runs a kernel on the CPU. The kernels' C++ includes this file too. */
 #pragma once
 
-#include "copy/kernels.h"
+#include "copy/device/kernels.h"
+#include "tests/sim/tally.h"
 
 #include <cuda.h>
 #include <stddef.h>
 
 struct kernel {
     const char *name;
+    enum kernel_id id;
     void (*run_thread)(const struct kernel_args *args);
 };
 
@@ -21,11 +23,21 @@ struct window {
     uint8_t *bytes;
 };
 
+/* NULL unless all of the bytes lie in the window. */
+static inline uint8_t *window_translate(const struct window *window, uint64_t address, size_t size)
+{
+    const uint64_t offset = address - window->address;
+
+    return offset < window->size && window->size - offset >= size ? window->bytes + offset : NULL;
+}
+
 struct grid {
     const struct kernel *kernel;
     unsigned blocks;
     unsigned threads;
-    struct window windows[2];
+    CUcontext context;
+    struct window windows[4]; /* the allocations that it used last */
+    struct kernel_tally *tally;
     struct kernel_args args;
 };
 
@@ -41,7 +53,15 @@ struct grid_state {
 
 extern __attribute__((visibility("hidden"))) struct grid_state grid_state;
 
+/* shared_memory.ld gathers the kernels' __shared__ variables between these. */
+typedef uint8_t shared_chunk __attribute__((vector_size(16)));
+extern shared_chunk shared_memory_start[];
+extern shared_chunk shared_memory_end[];
+
 void grid_barrier(void);
+
+/* Opens a window on the allocation that holds the bytes. If the context has none, it faults. */
+__attribute__((cold)) void *grid_reach_further(uint64_t address, size_t size);
 
 /* Fails the grid, and gives the access somewhere harmless to land. */
 __attribute__((cold)) void *grid_fault(CUresult fault);

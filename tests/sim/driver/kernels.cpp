@@ -1,13 +1,21 @@
-/* The product's kernels, or a mutant of them, compiled for the CPU. */
+/* The product's kernels compiled for the CPU, or one of them as a mutant has it. */
 #include "copy/convert.h" /* with its system headers, before the shim's macros */
 
 #include "tests/sim/driver/shim.hpp"
 
+/* A __grid_constant__ parameter is not copied for each thread, which here would be slow. */
+using kernel_args_reference = const kernel_args &;
+#define kernel_args kernel_args_reference
 #include KERNEL_SOURCE
 #undef kernel_args
 
-#define DESCRIBE(name) { #name, [](const kernel_args *args) { name(*args); } },
-#define DESCRIBE_OF_WIDTH(kind, width) DESCRIBE(copy_##kind##_##width)
+#define DESCRIBE(name, ...) \
+    { "copy_" #name, KERNEL_##name, [](const kernel_args *args) { copy_##name(*args); } },
+#define DESCRIBE_EXPANDED(name) DESCRIBE(name)
 
-const kernel kernels[] = { DESCRIBE(copy_convert) KERNELS_BY_WIDTH(DESCRIBE_OF_WIDTH) };
+#ifdef ONLY_KERNEL
+const kernel kernels[] = { DESCRIBE_EXPANDED(ONLY_KERNEL) };
+#else
+const kernel kernels[] = { KERNELS(DESCRIBE) };
+#endif
 const size_t kernel_count = sizeof kernels / sizeof kernels[0];

@@ -1,7 +1,10 @@
-/* The library's one export. */
+/* The library's exports. */
 #include "tests/sim/driver/sim.h"
+#include "tests/sim/tally.h"
 
 #include <string.h>
+
+__attribute__((visibility("default"))) struct tally sim_tally;
 
 #define DESCRIBE_CALL(name, version) { "cu" #name, version, (void *)sim_##name },
 

@@ -113,13 +113,18 @@ struct allocation *allocation_of_inode(ino_t inode)
     return allocation;
 }
 
-struct allocation *allocation_on_device(uint64_t address)
+struct allocation *allocation_in(CUcontext context, uint64_t address)
 {
     struct allocation *found = allocation_holding(address);
 
-    if (!found || found->kind == ALLOCATION_PINNED || found->resource.context != context_current())
+    if (!found || found->kind == ALLOCATION_PINNED || found->resource.context != context)
         return NULL;
     return found;
+}
+
+struct allocation *allocation_on_device(uint64_t address)
+{
+    return allocation_in(context_current(), address);
 }
 
 uint8_t *allocation_translate(const struct allocation *allocation, uint64_t address, uint64_t size)

@@ -36,7 +36,8 @@ struct allocation *allocation_holding(uint64_t address);
 struct allocation *allocation_starting_at(uint64_t address, enum allocation_kind kind);
 struct allocation *allocation_of_inode(ino_t inode);
 
-/* Like allocation_holding(), but only for device memory of the current context. */
+/* Like allocation_holding(), but only for device memory of a context, or of the current one. */
+struct allocation *allocation_in(CUcontext context, uint64_t address);
 struct allocation *allocation_on_device(uint64_t address);
 
 /* The bytes behind a range that starts in the allocation, or NULL if it ends outside. */

@@ -11,11 +11,11 @@ sim_kernels = files('kernels.cpp')
 sim_c_args = ['-fno-sanitize=thread']
 sim_cpp_args = sim_c_args + [
   '-fdata-sections', '-ffp-contract=off', '-fno-exceptions', '-fno-rtti', '-fno-strict-aliasing',
-  '-Wno-unknown-pragmas',
+  '-Wno-unknown-pragmas', '-g1', # full debug information would take longer than the code
 ]
 sim_link_args = ['-Wl,-z,nodelete', '-Wl,-T,' + meson.current_source_dir() / 'shared_memory.ld']
 sim_library = {
-  'dependencies': [util, cuda_headers],
+  'dependencies': [util, cuda_headers, cc.find_library('m')],
   'gnu_symbol_visibility': 'hidden',
   'link_depends': files('shared_memory.ld'),
   'link_language': 'c',
@@ -26,7 +26,7 @@ cuda_sim = shared_library(
   'cuda', sim_sources, sim_kernels,
   soversion: 1,
   c_args: sim_c_args,
-  cpp_args: sim_cpp_args + '-DKERNEL_SOURCE="copy/kernels.cu"',
+  cpp_args: sim_cpp_args + '-DKERNEL_SOURCE="copy/device/kernels.cu"',
   link_args: sim_link_args,
   kwargs: sim_library,
 )

@@ -122,15 +122,11 @@ static CUresult check_shape(struct dimensions grid, struct dimensions block)
     return CUDA_SUCCESS;
 }
 
-/* Lets the kernel reach the allocation that holds `address`, and gives it, if there is one. */
-static const struct resource *open_window(struct window *window, uint64_t address)
+static const struct resource *resource_at(uint64_t address)
 {
     const struct allocation *allocation = allocation_on_device(address);
 
-    if (!allocation)
-        return NULL;
-    *window = (struct window){ allocation->address, allocation->size, allocation->bytes };
-    return &allocation->resource;
+    return allocation ? &allocation->resource : NULL;
 }
 
 static CUresult run_launch(struct work *work)
@@ -173,11 +169,13 @@ CUresult sim_LaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y,
     grid->kernel = function->kernel;
     grid->blocks = grid_x;
     grid->threads = block_x;
+    grid->context = context_current();
+    grid->tally = &sim_tally.kernels[function->kernel->id];
     memcpy(&grid->args, parameters[0], sizeof grid->args);
     launch->work.run = ++launches == settings.failing_launch ? fail_launch : run_launch;
     launch->work.uses[0] = &module->resource;
-    launch->work.uses[1] = open_window(&grid->windows[0], grid->args.layout.src);
-    launch->work.uses[2] = open_window(&grid->windows[1], grid->args.layout.dst);
+    launch->work.uses[1] = resource_at(grid->args.src);
+    launch->work.uses[2] = resource_at(grid->args.dst);
     stream_submit(stream, &launch->work);
     return CUDA_SUCCESS;
 }

@@ -14,5 +14,3 @@ SECTIONS
     }
 }
 INSERT BEFORE .bss;
-
-ASSERT(shared_memory_end > shared_memory_start, "the kernels' shared memory was not found")

@@ -1,6 +1,7 @@
 /* Copies and fills. Their ranges are checked when they are queued, and touched when they run. */
 #include "tests/sim/driver/memory.h"
 #include "tests/sim/driver/stream.h"
+#include "tests/sim/tally.h"
 
 #include <string.h>
 #include <sys/mman.h>
@@ -76,6 +77,8 @@ static CUresult queue_copy(struct range dst, struct range src, size_t size, CUst
     bool wait = !dst.within || completion == RETURN_WHEN_DONE;
     struct transfer *copy = sim_new(sizeof *copy + (stage ? size : 0));
 
+    sim_tally.transfers++;
+    sim_tally.transferred += size;
     copy->work = (struct work){ .run = run_copy, .uses = { dst.within, src.within } };
     copy->dst = dst.bytes;
     copy->src = stage ? memcpy(copy->staged, src.bytes, size) : src.bytes;

@@ -1,4 +1,4 @@
-#include "copy/kernel_image.h"
+#include "copy/device/kernel_image.h"
 
 #include <stddef.h>
 

@@ -1,0 +1,22 @@
+/* The kernels on one GPU. Each is looked up when first needed, since that may load its code. */
+#pragma once
+
+#include "copy/device/shape.h"
+#include "gpu/gpu.h"
+
+/* All zeros is a set that is not loaded. */
+struct kernel_set {
+    struct gpu *gpu;
+    struct gpu_module *module;
+    struct gpu_kernel *kernels[KERNEL_COUNT];
+};
+
+MUST_USE tpier_status kernel_set_load(struct kernel_set *set, struct gpu *gpu);
+void kernel_set_unload(struct kernel_set *set);
+
+MUST_USE tpier_status kernel_set_queue_copy(struct kernel_set *set, struct gpu_stream *stream,
+                                            const struct shape *shape);
+
+/* `table` is the device address of that many `struct batch_entry`. */
+MUST_USE tpier_status kernel_set_queue_batch(struct kernel_set *set, struct gpu_stream *stream,
+                                             uint64_t table, unsigned entries);
