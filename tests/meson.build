@@ -40,7 +40,7 @@ support = static_library(
 )
 foreach name : [
   'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
-  'memory', 'views', 'copy_frames', 'jobs',
+  'memory', 'views', 'copy_many', 'copy_frames', 'jobs',
 ]
   test(
     name,
