@@ -48,5 +48,4 @@ void bench_get(void);
 void bench_publish(void);
 void bench_host_copies(void);
 void bench_batches(void);
-void bench_gpu_copies(void);
 void bench_idle(void);

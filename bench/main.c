@@ -7,14 +7,9 @@
 static const struct {
     const char *name;
     void (*run)(void);
-    bool by_default;
 } benchmarks[] = {
-    { "get", bench_get, true },
-    { "publish", bench_publish, true },
-    { "copies", bench_host_copies, true },
-    { "batches", bench_batches, true },
-    { "idle", bench_idle, true },
-    { "gpu", bench_gpu_copies, false },
+    { "get", bench_get },         { "publish", bench_publish }, { "copies", bench_host_copies },
+    { "batches", bench_batches }, { "idle", bench_idle },
 };
 
 static bool run_named(const char *name)
@@ -32,11 +27,10 @@ int main(int argc, char **argv)
 {
     setlinebuf(stdout);
     for (size_t i = 0; argc == 1 && i < ARRAY_SIZE(benchmarks); i++)
-        if (benchmarks[i].by_default)
-            benchmarks[i].run();
+        benchmarks[i].run();
     for (int i = 1; i < argc; i++) {
         if (!run_named(argv[i])) {
-            fputs("Usage: bench [get | publish | copies | batches | idle | gpu]...\n", stderr);
+            fputs("Usage: bench [get | publish | copies | batches | idle]...\n", stderr);
             return 2;
         }
     }
