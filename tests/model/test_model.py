@@ -1,0 +1,128 @@
+"""Spin searches every state of each scenario, and finds a fault when a remedy is taken away."""
+
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
+MODEL_DIR = Path(__file__).parent
+SCENARIOS = re.findall(r"defined\(SCENARIO_(\w+)\)", (MODEL_DIR / "scenarios.pml").read_text())
+
+# Each remedy, the scenario that needs it, and the promise that is broken without it.
+REMEDIES = {
+    # Publishing
+    "SWAPPING_ENTRY": ("DYING_SENDERS", "out_of_order"),
+    "HELPING": ("DYING_SENDERS", "stuck"),
+    "SETTLING_TAIL": ("DYING_SENDERS", "leaked"),
+    "UNSENDING": ("DYING_SENDERS", "leaked"),
+    # Claiming
+    "SWAPPING_CURSOR": ("SHARED_KEEP_LAST", "repeated"),
+    "BIT_BEFORE_CURSOR": ("THREADS", "torn"),
+    "BIT_OWNERSHIP": ("THREADS", "torn"),
+    "CLEARING_BITS": ("DYING_RECEIVER", "leaked"),
+    # Joining and leaving
+    "LIVE_BEFORE_END": ("JOINING", "torn"),
+    "TAIL_BEFORE_GROUPS": ("JOINING", "torn"),
+    "TRUE_END": ("JOINING", "repeated"),
+    "GENERATIONS": ("REUSED_GROUP", "stolen"),
+    "ROOM_FOR_VACATING": ("VACATING", "missing"),
+    "HOLDING_UP_BEFORE_END": ("VACATING", "missing"),
+    # keep_last
+    "VIRTUAL_CURSOR": ("KEEP_LAST", "blocked_by_keep_last"),
+    "SUPERSEDED_CHECK": ("KEEP_LAST", "torn"),
+    # Slots
+    "PIN_BEFORE_REPLY": ("FORWARDING", "torn"),
+    "HEAD": ("FORWARDING", "torn"),
+    "USE_COUNT": ("RECLAIMING", "torn"),
+    "GROUPS_BEFORE_HOLDERS": ("EXCLUSIVE", "not_exclusive"),
+    "MARKING_SHARED": ("EXCLUSIVE", "not_exclusive"),
+    # The end of the stream
+    "SENDERS_BEFORE_RING": ("LIFETIME", "ended_early"),
+    "WAITING_FOR_A_RECEIVER": ("LIFETIME", "end_of_stream_lost"),
+    "KEEPING_UNREAD": ("LIFETIME", "missing"),
+    # Sleeping
+    "TIME_LIMIT": ("SLEEPING_SENDERS", "stuck"),
+    "SENDERS_SECOND_LOOK": ("SLEEPING_SENDERS", "stuck"),
+    "RECEIVERS_SECOND_LOOK": ("SLEEPING_SENDERS", "stuck"),
+    "CLEARING_ALARM": ("SLEEPING_GROUP", "stuck"),
+    "PASSING_ON": ("SLEEPING_GROUP", "stuck"),
+    "WAKING_OWN_THREADS": ("SLEEPING_THREADS", "stuck"),
+    "WAKE_ALL": ("SLEEPING_JOINER", "stuck"),
+}
+
+LARGER = bool(os.environ.get("TPIER_TEST_LARGER_MODEL"))
+SEARCHES_AT_ONCE = 2
+
+
+@dataclass(frozen=True)
+class Case:
+    scenario: str
+    without: str | None = None
+
+    def __str__(self):
+        return (self.without or self.scenario).lower()
+
+
+def search(case):
+    """Gives the report of Spin's verifier, which stops at the first fault."""
+    defines = [f"-DSCENARIO_{case.scenario}"]
+    # Optimising a small search takes longer than it saves, and so does packing its states.
+    tuning = ["-O0", "-DNOCOMP", "-DMEMLIM=900"]
+    if case.without:
+        defines.append(f"-DWITHOUT_{case.without}")
+    elif LARGER:
+        defines.append("-DLARGER")
+        tuning = ["-O2", "-DMEMLIM=6000"]
+
+    with TemporaryDirectory() as directory:
+        for command in (
+            ["spin", *defines, "-a", MODEL_DIR / "channel.pml"],
+            ["cc", *tuning, "-w", "-DSAFETY", "-DNOFAIR", "-o", "pan", "pan.c"],
+            ["./pan", "-n", "-m100000", "-w22"],
+        ):
+            step = subprocess.run(command, cwd=directory, capture_output=True, text=True)
+            assert step.returncode == 0, step.stdout + step.stderr
+    return step.stdout
+
+
+def broken_promise(report):
+    if "pan:1: invalid end state" in report:
+        return "stuck"
+    violation = re.search(r"pan:1: assertion violated \((\w+)\|\|", report)
+    return violation and violation[1]
+
+
+@pytest.fixture(scope="module")
+def searches(request):
+    """Starts the search of every selected test, so that they overlap."""
+    cases = [
+        item.callspec.params["case"] for item in request.session.items if item.path == request.path
+    ]
+    pool = ThreadPoolExecutor(SEARCHES_AT_ONCE)
+    yield {case: pool.submit(search, case) for case in cases}
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("case", [Case(scenario) for scenario in SCENARIOS], ids=str)
+def test_every_state_keeps_the_promises(searches, case):
+    report = searches[case].result()
+
+    print(report)
+    assert "errors: 0" in report
+    assert "Search not completed" not in report
+    assert "max search depth too small" not in report
+
+
+@pytest.mark.parametrize(
+    "case", [Case(scenario, remedy) for remedy, (scenario, _) in REMEDIES.items()], ids=str
+)
+def test_a_promise_is_broken_without(searches, case):
+    report = searches[case].result()
+
+    print(report)
+    assert broken_promise(report) == REMEDIES[case.without][1]
