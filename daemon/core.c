@@ -11,12 +11,22 @@ static void withdraw_segment(struct memory *memory, struct segment *segment)
         holds_withdraw_segment(peer, segment->arena.id);
 }
 
+static void reclaim(struct memory *memory)
+{
+    channels_reclaim(&CONTAINER_OF(memory, struct core, memory)->channels, RECLAIM_ALL);
+}
+
 tpier_status core_init(struct core *core, const struct core_config *config, int64_t now)
 {
-    *core =
-        (struct core){ .memory = { .now = now, .sweep_at = NEVER, .withdraw = withdraw_segment } };
+    *core = (struct core){
+        .memory = { .now = now,
+                    .sweep_at = NEVER,
+                    .withdraw = withdraw_segment,
+                    .reclaim = reclaim },
+        .channels.host = &core->host,
+    };
     workers_init(&core->memory.workers, config->wake, config->context);
-    peers_init(&core->peers, &core->memory.now);
+    peers_init(&core->peers, &core->memory);
     gpus_init(&core->gpus, &core->memory, config->device_limit);
 
     if (getentropy(&core->instance, sizeof core->instance) < 0)
@@ -37,6 +47,9 @@ void core_deinit(struct core *core)
         gpu_pool_cancel(&core->gpus.pools[i]);
     workers_cancel(&core->memory.workers);
 
+    LIST_FOREACH(peer, &core->peers.all, link)
+        ends_abandon_all(peer);
+    channels_deinit(&core->channels);
     LIST_FOREACH_SAFE(peer, &core->peers.all, link, next)
         peer_free(peer);
     holds_deinit(&core->peers.abandoned);
@@ -59,6 +72,8 @@ void core_advance(struct core *core, int64_t now)
     if (now < core->memory.sweep_at)
         return;
     core->memory.sweep_at = NEVER;
+    if (channels_reclaim(&core->channels, RECLAIM_IDLE))
+        memory_sweep_soon(&core->memory);
     sweep(&core->host.pool);
     for (int i = 0; i < core->gpus.count; i++)
         sweep(&core->gpus.pools[i].pool);
@@ -78,5 +93,5 @@ void core_collect_jobs(struct core *core)
 
 bool core_is_unused(const struct core *core)
 {
-    return !core->peers.count && !core->keys.count;
+    return !core->peers.count && !core->keys.count && !core->channels.count;
 }

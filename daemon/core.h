@@ -23,6 +23,7 @@ struct core {
     struct lane copiers;
     struct peers peers;
     struct keys keys;
+    struct channels channels;
     uint64_t instance; /* random: tells clients whether two connections reach the same daemon */
     uint64_t copies;
     uint64_t bytes_copied;

@@ -69,7 +69,8 @@ static tpier_status handle_fork(struct core *core, struct peer *parent, int sock
     child->new_socket = socket;
     peer_set_state(child, PEER_FORKED);
     peer_mark_dirty(child);
-    return holds_inherit(&child->holds, &parent->holds);
+    return holds_inherit(&child->holds, &parent->holds)
+               ?: ends_hold_blocks(parent, &child->holds, false);
 }
 
 static tpier_status handle_resume(struct peer *peer, struct span blocks)
@@ -125,6 +126,22 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
         return handle_stats(core, peer, message);
     case MSG_GPUS:
         return handle_gpus(core, peer, message);
+    case MSG_OPEN_SENDER:
+        return ends_open_sender(peer, &core->channels, message);
+    case MSG_OPEN_RECEIVER:
+        return ends_open_receiver(peer, &core->channels, message);
+    case MSG_LEASE:
+        return handle_lease(core, peer, message);
+    case MSG_PIN:
+        return handle_pin(peer, message);
+    case MSG_LOCATE:
+        return handle_locate(core, peer, message);
+    case MSG_DELETE_CHANNEL:
+        return handle_delete_channel(core, peer, message);
+    case MSG_LEAVE:
+    case MSG_GIVE_BACK:
+    case MSG_DETACH:
+        return handle_end_notice(peer, message);
     case MSG_STOP:
         log_line("stopping, at the request of client %s (pid %d)", peer->name.text, peer->pid);
         core->stop_requested = true;
@@ -147,6 +164,7 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
     case MSG_CLOSE:
         peer_set_state(peer, PEER_CLOSED);
         peer_cancel_waits(peer);
+        ends_leave_all(peer, NULL);
         return TPIER_OK;
     case MSG_CANCEL:
         peer_cancel_wait(peer, message->cancel.request);

@@ -1,16 +1,13 @@
 /* The requests that are answered with a tensor. */
+#include "daemon/block_request.h"
 #include "daemon/handlers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 struct alloc_request {
-    struct pending pending;
-    struct core *core;
-    struct uuid gpu;
+    struct block_request request;
     struct view view;
-    struct gpu_waiter gpu_waiter;
-    struct allocation allocation;
 };
 
 static tpier_status send_tensor(struct peer *peer, uint64_t id, struct block *block,
@@ -28,31 +25,12 @@ static tpier_status send_tensor(struct peer *peer, uint64_t id, struct block *bl
     return status;
 }
 
-static void finish(struct allocation *allocation, tpier_status status)
+static tpier_status grant_tensor(struct block_request *request, struct peer *peer,
+                                 struct block *block)
 {
-    struct alloc_request *request = CONTAINER_OF(allocation, struct alloc_request, allocation);
-    struct peer *peer = pending_end(&request->pending);
+    const struct view *view = &CONTAINER_OF(request, struct alloc_request, request)->view;
 
-    if (peer && !status)
-        status = send_tensor(peer, request->pending.id, allocation->block, &request->view, true);
-    if (peer && status) {
-        name_largest_holders(request->core, allocation->pool, status);
-        peer_send_status(peer, request->pending.id, status);
-    }
-    block_unref(allocation->block);
-    free(request);
-}
-
-static void allocate_on_gpu(struct gpu_waiter *waiter)
-{
-    struct alloc_request *request = CONTAINER_OF(waiter, struct alloc_request, gpu_waiter);
-    struct allocation *allocation = &request->allocation;
-    tpier_status status = gpus_find(&request->core->gpus, request->gpu, &allocation->pool);
-
-    if (status)
-        finish(allocation, status);
-    else
-        allocation->pool->ops->allocate(allocation);
+    return send_tensor(peer, request->pending.id, block, view, true);
 }
 
 static tpier_status read_view(const struct msg_alloc *alloc, struct view *view)
@@ -81,28 +59,17 @@ tpier_status handle_alloc(struct core *core, struct peer *peer, const struct mes
         return error_no_memory();
 
     tpier_status status = read_view(&request->alloc, &alloc->view);
-    if (!status)
-        status = pending_begin(&alloc->pending, peer, request->id);
     if (status) {
         free(alloc);
         return status;
     }
-
-    alloc->core = core;
-    alloc->gpu = request->alloc.gpu;
-    alloc->allocation = (struct allocation){
-        .pool = &core->host.pool,
+    alloc->request = (struct block_request){
+        .gpu = request->alloc.gpu,
         .size = view_bytes(&alloc->view),
         .zeroed = request->alloc.flags & ALLOC_ZEROED,
-        .done = finish,
+        .grant = grant_tensor,
     };
-    if (uuid_is_host(alloc->gpu)) {
-        core->host.pool.ops->allocate(&alloc->allocation);
-    } else {
-        alloc->gpu_waiter.ready = allocate_on_gpu;
-        gpus_await(&core->gpus, &alloc->gpu_waiter);
-    }
-    return TPIER_OK;
+    return block_request_start(&alloc->request, core, peer, request->id);
 }
 
 tpier_status handle_hold(struct core *core, struct peer *peer, const struct message *request)

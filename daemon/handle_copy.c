@@ -34,21 +34,21 @@ static int device_of(const struct core *core, struct pool *pool)
 
 static tpier_status change_block(struct copy_job *copy, struct peer *peer, struct side_reader *side)
 {
-    struct hold *hold;
-    tpier_status status = holds_find(&peer->holds, &side->descriptor.block, &hold);
+    struct access access;
+    tpier_status status = holds_find(peer, &side->descriptor.block, &access);
 
     if (status)
         return status;
-    if (side->is_dst && !hold->writable)
+    if (side->is_dst && !access.writable)
         return error_set(TPIER_ERR_READ_ONLY, "it is read-only");
-    side->block = hold->block;
+    side->block = access.block;
     side->operand = (struct copy_operand){
         .view = &side->descriptor.view,
-        .base = block_start(hold->block),
-        .identity = block_start(hold->block),
-        .device = device_of(copy->core, hold->block->segment->pool),
+        .base = block_start(access.block),
+        .identity = block_start(access.block),
+        .device = device_of(copy->core, access.block->segment->pool),
     };
-    return copy_job_keep(copy, hold->block);
+    return copy_job_keep(copy, access.block);
 }
 
 static tpier_status read_side(struct copy_job *copy, struct peer *peer, struct reader *in,

@@ -1,8 +1,8 @@
 #include "daemon/holds.h"
 
 #include "daemon/peer.h"
+#include "daemon/shared_file.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -102,9 +102,10 @@ static tpier_status announce(struct peer *peer, const struct segment *segment)
     if (pool_is_host(segment->pool)) {
         event.type = MSG_HOST_SEGMENT;
         event.host_segment = (struct msg_host_segment){ segment->arena.id, segment->arena.size };
-        fd = fcntl(segment->fd, F_DUPFD_CLOEXEC, 0);
-        if (fd < 0)
-            return error_set_errno(TPIER_ERR_SYSTEM, "the daemon cannot send a segment");
+
+        tpier_status status = shared_file_copy(segment->fd, &fd);
+        if (status)
+            return status;
     } else {
         event.type = MSG_CUDA_SEGMENT;
         event.cuda_segment = (struct msg_cuda_segment){
@@ -118,23 +119,32 @@ static tpier_status announce(struct peer *peer, const struct segment *segment)
     return TPIER_OK;
 }
 
+tpier_status holds_import(struct peer *peer, struct segment *segment)
+{
+    if (find_import(&peer->holds, segment->arena.id))
+        return TPIER_OK;
+
+    struct import *import = import_new(&peer->holds, segment);
+    if (!import)
+        return error_no_memory();
+
+    tpier_status status = announce(peer, segment);
+    if (status)
+        import_free(&peer->holds, import);
+    return status;
+}
+
 tpier_status holds_add(struct peer *peer, struct block *block, bool writable)
 {
     struct holds *holds = &peer->holds;
     struct hold *hold = find_hold(holds, block->address.id);
 
     if (!hold) {
-        struct import *import = find_import(holds, block->address.segment);
+        tpier_status status = holds_import(peer, block->segment);
 
-        if (!import && (import = import_new(holds, block->segment))) {
-            tpier_status status = announce(peer, block->segment);
-
-            if (status) {
-                import_free(holds, import);
-                return status;
-            }
-        }
-        hold = hold_new(holds, import, block);
+        if (status)
+            return status;
+        hold = hold_new(holds, find_import(holds, block->address.segment), block);
         if (!hold)
             return error_no_memory();
     }
@@ -161,16 +171,40 @@ static tpier_status not_held(tpier_status status, uint64_t block)
     return error_set(status, "this connection does not hold block %" PRIu64, block);
 }
 
-tpier_status holds_find(struct holds *holds, const struct block_address *address,
-                        struct hold **hold)
+tpier_status holds_find(struct peer *peer, const struct block_address *address,
+                        struct access *access)
 {
-    *hold = find_hold(holds, address->id);
-    if (!*hold)
+    const struct hold *hold = find_hold(&peer->holds, address->id);
+    struct block *block = peer->ends.count ? memory_find_block(peer->peers->memory, address) : NULL;
+
+    if (block && block->lent) {
+        *access = (struct access){ block, true };
+        return TPIER_OK;
+    }
+    if (!hold)
         return not_held(TPIER_ERR_INVALID, address->id);
-    if (memcmp(address, &(*hold)->block->address, sizeof *address) != 0)
+    if (memcmp(address, &hold->block->address, sizeof *address) != 0)
         return error_set(TPIER_ERR_RANGE,
                          "the descriptor misstates the segment, base or size of block %" PRIu64,
                          address->id);
+    *access = (struct access){ hold->block, hold->writable };
+    return TPIER_OK;
+}
+
+tpier_status holds_inherit_block(struct holds *holds, struct block *block, bool writable)
+{
+    struct hold *hold = find_hold(holds, block->address.id);
+
+    if (!hold) {
+        struct segment *segment = block->segment;
+        struct import *import = find_import(holds, segment->arena.id) ?: import_new(holds, segment);
+
+        hold = hold_new(holds, import, block);
+        if (!hold)
+            return error_no_memory();
+        hold->count = 1;
+    }
+    hold->writable |= writable;
     return TPIER_OK;
 }
 
@@ -179,17 +213,10 @@ tpier_status holds_inherit(struct holds *child, struct holds *parent)
     struct hold *original;
 
     RB_FOREACH(original, hold_tree, &parent->blocks) {
-        if (find_hold(child, original->id))
-            continue;
+        tpier_status status = holds_inherit_block(child, original->block, original->writable);
 
-        struct segment *segment = original->block->segment;
-        struct import *import = find_import(child, segment->arena.id) ?: import_new(child, segment);
-        struct hold *hold = hold_new(child, import, original->block);
-
-        if (!hold)
-            return error_no_memory();
-        hold->count = 1;
-        hold->writable = original->writable;
+        if (status)
+            return status;
     }
     return TPIER_OK;
 }

@@ -34,15 +34,29 @@ struct holds {
 
 void holds_deinit(struct holds *holds);
 
-/* Adds one hold, after queueing an event for its segment if that is new to the peer. */
+/* Queues an event for a segment, if it is new to the peer. */
+MUST_USE tpier_status holds_import(struct peer *peer, struct segment *segment);
+
+/* Adds one hold, after importing its segment. */
 MUST_USE tpier_status holds_add(struct peer *peer, struct block *block, bool writable);
 
 /* Fails with TPIER_ERR_PROTOCOL unless the peer has that many. */
 MUST_USE tpier_status holds_drop(struct holds *holds, uint64_t block, uint64_t count);
 
-/* Finds the hold that a client's descriptor refers to, and checks what it says of the block. */
-MUST_USE tpier_status holds_find(struct holds *holds, const struct block_address *address,
-                                 struct hold **hold);
+struct access {
+    struct block *block;
+    bool writable;
+};
+
+/*
+ * Finds the block that a client's descriptor refers to, and checks what it says of it. The client
+ * must hold it, or else have a channel end, and the block be lent to a channel.
+ */
+MUST_USE tpier_status holds_find(struct peer *peer, const struct block_address *address,
+                                 struct access *access);
+
+/* Adds a hold unless there is one, for a process that knows the segment without being told. */
+MUST_USE tpier_status holds_inherit_block(struct holds *holds, struct block *block, bool writable);
 
 /* Gives a child a hold on each of its parent's blocks that it lacks. On failure it has some. */
 MUST_USE tpier_status holds_inherit(struct holds *child, struct holds *parent);

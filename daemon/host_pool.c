@@ -1,10 +1,11 @@
 #include "daemon/host_pool.h"
 
+#include "daemon/shared_file.h"
+
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #ifndef MADV_COLLAPSE
@@ -62,18 +63,16 @@ static tpier_status segment_open(struct segment *segment, uint64_t size)
 {
     void *address;
 
-    /* A memfd starts with mode 0777, which would let any user reopen it through /proc. */
-    segment->fd = memfd_create("tensorpier", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (segment->fd < 0 || fchmod(segment->fd, 0600) < 0 ||
-        ftruncate(segment->fd, (off_t)size) < 0 ||
-        fcntl(segment->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)
-        return error_set_errno(TPIER_ERR_SYSTEM, "the daemon cannot create a segment");
+    tpier_status status =
+        shared_file_create("tensorpier", size, &segment->fd) ?: shared_file_seal(segment->fd, 0);
+    if (status)
+        return status;
 
     segment->chunks = calloc(size / CHUNK_SIZE, sizeof *segment->chunks);
     if (!segment->chunks)
         return error_no_memory();
 
-    tpier_status status = map_huge_aligned(segment->fd, 0, size, MAPPING_WRITABLE, &address);
+    status = map_huge_aligned(segment->fd, 0, size, MAPPING_WRITABLE, &address);
     if (!status)
         segment->address = (uintptr_t)address;
     return status;

@@ -37,6 +37,26 @@ tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why
                      why ? " and " : "", why ? why : "");
 }
 
+static bool has_room(struct pool *pool, uint64_t size)
+{
+    if (size > pool->limit - pool->used)
+        pool->memory->reclaim(pool->memory);
+    return size <= pool->limit - pool->used;
+}
+
+tpier_status pool_charge(struct pool *pool, uint64_t size)
+{
+    if (!has_room(pool, size))
+        return pool_refuse(pool, size, NULL);
+    pool->used += size;
+    return TPIER_OK;
+}
+
+void pool_refund(struct pool *pool, uint64_t size)
+{
+    pool->used -= size;
+}
+
 void pool_note_room(struct pool *pool)
 {
     if (!TAILQ_EMPTY(&pool->waiting))
@@ -72,7 +92,7 @@ tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
     struct extent *extent;
 
     *block = NULL;
-    if (block_footprint(size) > pool->limit - pool->used)
+    if (!has_room(pool, block_footprint(size)))
         return pool_refuse(pool, size, NULL);
 
     tpier_status status = heap_take(heap, block_footprint(size), &extent);
@@ -123,7 +143,11 @@ void allocation_prepare(struct allocation *allocation, struct lane *lane, int64_
 
 void block_unref(struct block *block)
 {
-    if (!block || --block->references)
+    if (!block)
+        return;
+    if (--block->references == 1 && block->ring)
+        ring_slot_unpin(block->ring, block->slot);
+    if (block->references)
         return;
 
     struct pool *pool = block->segment->pool;

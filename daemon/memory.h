@@ -1,7 +1,7 @@
 /*
  * The daemon's memory. There is a pool for the host and one for each GPU. A pool has segments,
  * which clients map whole, and blocks are cut from those. A block lives while it has references:
- * from keys, from clients and from jobs. Only the event loop's thread changes any of this.
+ * from keys, channels, clients and jobs. Only the event loop's thread changes any of this.
  */
 #pragma once
 
@@ -9,6 +9,7 @@
 #include "daemon/workers.h"
 #include "gpu/gpu.h"
 #include "proto/record.h"
+#include "proto/ring.h"
 
 #include <stdatomic.h>
 
@@ -37,7 +38,10 @@ struct block {
     struct segment *segment;
     struct extent *extent;
     uint64_t references;
-    bool ready; /* its memory is backed, and it has been handed out */
+    bool ready;        /* its memory is backed, and it has been handed out */
+    uint64_t lent;     /* references from channels, whose members use it without holds */
+    struct ring *ring; /* if it is leased with a slot, which any second reference pins */
+    uint32_t slot;
 };
 
 /* A request for a block. Its owner fills in the first four fields, and keeps it until done(). */
@@ -72,7 +76,7 @@ struct pool {
     struct heap heap;
     LIST_HEAD(, segment) segments;
     uint64_t limit;
-    uint64_t used;                    /* by blocks */
+    uint64_t used;                    /* by blocks, and by charges */
     TAILQ_HEAD(, allocation) waiting; /* for room */
 };
 
@@ -86,6 +90,8 @@ struct memory {
     uint64_t n_blocks;
     /* Makes every importer forget an empty segment that is about to go. */
     void (*withdraw)(struct memory *memory, struct segment *segment);
+    /* Frees the blocks that are only kept for reuse. */
+    void (*reclaim)(struct memory *memory);
 };
 
 /* Asks for a sweep before long. */
@@ -107,6 +113,10 @@ static inline uint64_t block_footprint(uint64_t size)
 
 /* Fails with TPIER_ERR_FULL, saying that `size` more bytes do not fit, and why if `why` is set. */
 MUST_USE tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why);
+
+/* Counts memory that is no block's against the limit. */
+MUST_USE tpier_status pool_charge(struct pool *pool, uint64_t size);
+void pool_refund(struct pool *pool, uint64_t size);
 
 /* Has the allocations that wait tried again at once. */
 void pool_note_room(struct pool *pool);
@@ -130,7 +140,8 @@ void allocation_prepare(struct allocation *allocation, struct lane *lane, int64_
 
 static inline struct block *block_ref(struct block *block)
 {
-    block->references++;
+    if (++block->references == 2 && block->ring)
+        ring_slot_pin(block->ring, block->slot);
     return block;
 }
 

@@ -13,9 +13,9 @@
 #define TOTAL_BUDGET (512 * MIB)
 #define STALLED_AFTER (2 * SECOND)
 
-void peers_init(struct peers *peers, const int64_t *now)
+void peers_init(struct peers *peers, struct memory *memory)
 {
-    *peers = (struct peers){ .now = now };
+    *peers = (struct peers){ .memory = memory };
     TAILQ_INIT(&peers->dirty);
 }
 
@@ -52,7 +52,7 @@ struct peer *peer_new(struct peers *peers, pid_t pid)
         .peers = peers,
         .pid = pid,
         .name = label_quote("", 0),
-        .last_moved = *peers->now,
+        .last_moved = peers->memory->now,
         .new_socket = -1,
     };
     LIST_INSERT_HEAD(&peers->all, peer, link);
@@ -60,11 +60,23 @@ struct peer *peer_new(struct peers *peers, pid_t pid)
     return peer;
 }
 
-void peer_free(struct peer *peer)
+bool peer_hang_up(struct peer *peer)
 {
     peer->deaf = true;
     peer_set_state(peer, PEER_CUT_OFF);
     peer_tidy(peer);
+
+    /* Without memory for the holds, the ends keep the blocks instead. */
+    if (ends_hold_blocks(peer, &peer->holds, true))
+        return true;
+    ends_detach_all(peer);
+    return holds_keep_only_gpu(&peer->holds);
+}
+
+void peer_free(struct peer *peer)
+{
+    peer_hang_up(peer);
+    ends_detach_all(peer);
     holds_deinit(&peer->holds);
     fd_close(&peer->new_socket);
     mark_clean(peer);
@@ -167,7 +179,8 @@ static void evict_stalled(struct peers *peers, const struct peer *spared)
     struct peer *peer;
 
     LIST_FOREACH(peer, &peers->all, link) {
-        if (peer == spared || !peer->charged || *peers->now - peer->last_moved < STALLED_AFTER)
+        if (peer == spared || !peer->charged ||
+            peers->memory->now - peer->last_moved < STALLED_AFTER)
             continue;
         peer->deaf = true;
         peer_cut_off(peer, error_set(TPIER_ERR_FULL, "it stalled with %s in the daemon's buffers",
@@ -201,6 +214,7 @@ void peer_tidy(struct peer *peer)
         while (!LIST_EMPTY(&peer->pending))
             pending_end(LIST_FIRST(&peer->pending));
         inbox_deinit(&peer->inbox);
+        ends_leave_all(peer, "died");
     }
     if (peer->deaf)
         outbox_deinit(&peer->outbox);

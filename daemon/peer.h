@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "daemon/channel_end.h"
 #include "daemon/holds.h"
 #include "proto/wire.h"
 #include "util/text.h"
@@ -34,6 +35,7 @@ struct peer {
     pid_t pid;
     struct label name;
     struct holds holds;
+    struct channel_ends ends;
 
     struct inbox inbox;
     struct outbox outbox;
@@ -53,7 +55,7 @@ struct peer {
 };
 
 struct peers {
-    const int64_t *now;
+    struct memory *memory;
     LIST_HEAD(, peer) all;
     TAILQ_HEAD(, peer) dirty;
     struct holds abandoned; /* for forked children whose end nobody will hear of */
@@ -62,13 +64,19 @@ struct peers {
     size_t buffered;
 };
 
-void peers_init(struct peers *peers, const int64_t *now);
+void peers_init(struct peers *peers, struct memory *memory);
 
 /* Takes the next peer that the transport has something to do for, or gives NULL. */
 struct peer *peers_next_dirty(struct peers *peers);
 
 struct peer *peer_new(struct peers *peers, pid_t pid);
 void peer_free(struct peer *peer);
+
+/*
+ * For a peer whose socket has closed: ends its part in channels, and drops what it held on the
+ * host. True if its process may still have GPU memory open, which it then keeps until it is freed.
+ */
+bool peer_hang_up(struct peer *peer);
 
 void peer_set_state(struct peer *peer, enum peer_state state);
 void peer_mark_dirty(struct peer *peer);

@@ -13,16 +13,19 @@ tpier_status handle_stats(struct core *core, struct peer *peer, const struct mes
 {
     struct message reply = { .type = MSG_COUNTERS, .id = request->id };
 
+    channels_reclaim(&core->channels, RECLAIM_PINS);
     reply.counters = (struct msg_counters){
         .pid = (uint64_t)getpid(),
         .clients = core->peers.n_ready,
         .keys = core->keys.count,
+        .channels = core->channels.count,
         .blocks = core->memory.n_blocks,
         .host_bytes_used = core->host.pool.used,
         .host_bytes_resident = core->host.resident,
         .host_bytes_limit = core->host.pool.limit,
         .copies = core->copies,
         .bytes_copied = core->bytes_copied,
+        .records_discarded = core->channels.discarded,
     };
     for (int i = 0; i < core->gpus.count; i++) {
         reply.counters.device_bytes_used += core->gpus.pools[i].pool.used;
@@ -80,8 +83,9 @@ tpier_status handle_gpus(struct core *core, struct peer *peer, const struct mess
 
 struct holder {
     uint64_t bytes;
-    const struct key *key; /* or else */
-    const struct peer *peer;
+    const char *kind;
+    struct span name;
+    const struct peer *peer; /* instead of those two */
 };
 
 static void rank_holder(struct holder *largest, struct holder holder)
@@ -110,12 +114,17 @@ static uint64_t record_bytes_in(const struct stored_record *record, const struct
 void name_largest_holders(struct core *core, const struct pool *pool, tpier_status status)
 {
     struct holder largest[HOLDERS_NAMED] = { { 0 } };
+    struct channel *channel;
     struct peer *peer;
 
     if (status != TPIER_ERR_FULL)
         return;
     for (struct key *key = keys_next(&core->keys, NULL); key; key = keys_next(&core->keys, key))
-        rank_holder(largest, (struct holder){ record_bytes_in(key->record, pool), .key = key });
+        rank_holder(largest,
+                    (struct holder){ record_bytes_in(key->record, pool), "key", key->name, NULL });
+    LIST_FOREACH(channel, &core->channels.all, link)
+        rank_holder(largest, (struct holder){ leases_bytes_in(&channel->leases, pool), "channel",
+                                              channel->name, NULL });
     LIST_FOREACH(peer, &core->peers.all, link)
         rank_holder(largest, (struct holder){ holds_bytes_in(&peer->holds, pool), .peer = peer });
 
@@ -123,9 +132,9 @@ void name_largest_holders(struct core *core, const struct pool *pool, tpier_stat
         const struct holder *holder = &largest[i];
         const char *lead = i ? ", " : "; the largest holders are ";
 
-        if (holder->key)
-            error_describe("%s%skey %s with %s", error_message(), lead,
-                           label_quote(holder->key->name.data, holder->key->name.size).text,
+        if (!holder->peer)
+            error_describe("%s%s%s %s with %s", error_message(), lead, holder->kind,
+                           label_quote(holder->name.data, holder->name.size).text,
                            label_bytes(holder->bytes).text);
         else
             error_describe("%s%sclient %s (pid %d) with %s", error_message(), lead,

@@ -5,16 +5,16 @@
 static tpier_status add_tensor(struct stored_record *record, struct peer *peer,
                                const struct descriptor *descriptor)
 {
-    struct hold *hold;
-    tpier_status status = holds_find(&peer->holds, &descriptor->block, &hold);
+    struct access access;
+    tpier_status status = holds_find(peer, &descriptor->block, &access);
 
     if (status)
         return status;
-    if ((record->flags & RECORD_WRITABLE) && !hold->writable)
+    if ((record->flags & RECORD_WRITABLE) && !access.writable)
         return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
 
-    record->blocks[record->n_tensors++] = block_ref(hold->block);
-    record->flags |= pool_is_host(hold->block->segment->pool) ? RECORD_ON_HOST : RECORD_ON_GPU;
+    record->blocks[record->n_tensors++] = block_ref(access.block);
+    record->flags |= pool_is_host(access.block->segment->pool) ? RECORD_ON_HOST : RECORD_ON_GPU;
     if (__builtin_add_overflow(record->bytes, view_bytes(&descriptor->view), &record->bytes))
         record->bytes = UINT64_MAX; /* broadcast views can be of any size */
     return TPIER_OK;

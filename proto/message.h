@@ -29,6 +29,11 @@ enum {
     RECORD_ON_HOST = 2,
     RECORD_ON_GPU = 4
 };
+enum {
+    DURABLE_AS_IS,
+    DURABLE_NO,
+    DURABLE_YES
+};
 
 /* Names a GPU in every process alike. All zeros stands for the host. */
 struct uuid {
@@ -61,39 +66,51 @@ enum message_role {
 
 /* clang-format off */
 
-/*    type    NAME           name           role          descriptors attached */
-#define MESSAGES(M)                                          \
-    M(0x0001, HELLO,         hello,         ROLE_REQUEST, 0) \
-    M(0x0002, ALLOC,         alloc,         ROLE_REQUEST, 0) \
-    M(0x0003, PUT,           put,           ROLE_REQUEST, 0) \
-    M(0x0004, GET,           get,           ROLE_REQUEST, 0) \
-    M(0x0005, DELETE,        delete,        ROLE_REQUEST, 0) \
-    M(0x0006, LIST,          list,          ROLE_REQUEST, 0) \
-    M(0x0007, COPY,          copy,          ROLE_REQUEST, 0) \
-    M(0x0008, STATS,         stats,         ROLE_REQUEST, 0) \
-    M(0x0009, GPUS,          gpus,          ROLE_REQUEST, 0) \
-    M(0x000a, PING,          ping,          ROLE_REQUEST, 0) \
-    M(0x000b, STOP,          stop,          ROLE_REQUEST, 0) \
-    M(0x000c, HOLD,          hold,          ROLE_REQUEST, 0) \
-    M(0x0101, RELEASE,       release,       ROLE_NOTICE,  0) \
-    M(0x0102, UNMAPPED,      unmapped,      ROLE_NOTICE,  0) \
-    M(0x0103, FORK,          fork,          ROLE_NOTICE,  1) \
-    M(0x0104, RESUME,        resume,        ROLE_NOTICE,  0) \
-    M(0x0105, CLOSE,         close,         ROLE_NOTICE,  0) \
-    M(0x0106, CANCEL,        cancel,        ROLE_NOTICE,  0) \
-    M(0x0201, DONE,          done,          ROLE_REPLY,   0) \
-    M(0x0202, FAILED,        failed,        ROLE_REPLY,   0) \
-    M(0x0203, WELCOME,       welcome,       ROLE_REPLY,   0) \
-    M(0x0204, TENSOR,        tensor,        ROLE_REPLY,   0) \
-    M(0x0205, STORED,        stored,        ROLE_REPLY,   0) \
-    M(0x0206, RECORD,        record,        ROLE_REPLY,   0) \
-    M(0x0207, KEY_PAGE,      key_page,      ROLE_REPLY,   0) \
-    M(0x0208, COUNTERS,      counters,      ROLE_REPLY,   0) \
-    M(0x0209, GPU_LIST,      gpu_list,      ROLE_REPLY,   0) \
-    M(0x0301, HOST_SEGMENT,  host_segment,  ROLE_EVENT,   1) \
-    M(0x0302, CUDA_SEGMENT,  cuda_segment,  ROLE_EVENT,   0) \
-    M(0x0303, SEGMENT_GONE,  segment_gone,  ROLE_EVENT,   0) \
-    M(0x0304, FATAL,         fatal,         ROLE_EVENT,   0)
+/*    type    NAME            name            role          descriptors attached */
+#define MESSAGES(M)                                            \
+    M(0x0001, HELLO,          hello,          ROLE_REQUEST, 0) \
+    M(0x0002, ALLOC,          alloc,          ROLE_REQUEST, 0) \
+    M(0x0003, PUT,            put,            ROLE_REQUEST, 0) \
+    M(0x0004, GET,            get,            ROLE_REQUEST, 0) \
+    M(0x0005, DELETE,         delete,         ROLE_REQUEST, 0) \
+    M(0x0006, LIST,           list,           ROLE_REQUEST, 0) \
+    M(0x0007, COPY,           copy,           ROLE_REQUEST, 0) \
+    M(0x0008, STATS,          stats,          ROLE_REQUEST, 0) \
+    M(0x0009, GPUS,           gpus,           ROLE_REQUEST, 0) \
+    M(0x000a, PING,           ping,           ROLE_REQUEST, 0) \
+    M(0x000b, STOP,           stop,           ROLE_REQUEST, 0) \
+    M(0x000c, HOLD,           hold,           ROLE_REQUEST, 0) \
+    M(0x0020, OPEN_SENDER,    open_sender,    ROLE_REQUEST, 0) \
+    M(0x0021, OPEN_RECEIVER,  open_receiver,  ROLE_REQUEST, 0) \
+    M(0x0022, LEASE,          lease,          ROLE_REQUEST, 0) \
+    M(0x0023, PIN,            pin,            ROLE_REQUEST, 0) \
+    M(0x0024, LOCATE,         locate,         ROLE_REQUEST, 0) \
+    M(0x0025, DELETE_CHANNEL, delete_channel, ROLE_REQUEST, 0) \
+    M(0x0101, RELEASE,        release,        ROLE_NOTICE,  0) \
+    M(0x0102, UNMAPPED,       unmapped,       ROLE_NOTICE,  0) \
+    M(0x0103, FORK,           fork,           ROLE_NOTICE,  1) \
+    M(0x0104, RESUME,         resume,         ROLE_NOTICE,  0) \
+    M(0x0105, CLOSE,          close,          ROLE_NOTICE,  0) \
+    M(0x0106, CANCEL,         cancel,         ROLE_NOTICE,  0) \
+    M(0x0120, LEAVE,          leave,          ROLE_NOTICE,  0) \
+    M(0x0121, GIVE_BACK,      give_back,      ROLE_NOTICE,  0) \
+    M(0x0122, DETACH,         detach,         ROLE_NOTICE,  0) \
+    M(0x0201, DONE,           done,           ROLE_REPLY,   0) \
+    M(0x0202, FAILED,         failed,         ROLE_REPLY,   0) \
+    M(0x0203, WELCOME,        welcome,        ROLE_REPLY,   0) \
+    M(0x0204, TENSOR,         tensor,         ROLE_REPLY,   0) \
+    M(0x0205, STORED,         stored,         ROLE_REPLY,   0) \
+    M(0x0206, RECORD,         record,         ROLE_REPLY,   0) \
+    M(0x0207, KEY_PAGE,       key_page,       ROLE_REPLY,   0) \
+    M(0x0208, COUNTERS,       counters,       ROLE_REPLY,   0) \
+    M(0x0209, GPU_LIST,       gpu_list,       ROLE_REPLY,   0) \
+    M(0x0220, OPENED,         opened,         ROLE_REPLY,   1) \
+    M(0x0221, LEASED,         leased,         ROLE_REPLY,   0) \
+    M(0x0301, HOST_SEGMENT,   host_segment,   ROLE_EVENT,   1) \
+    M(0x0302, CUDA_SEGMENT,   cuda_segment,   ROLE_EVENT,   0) \
+    M(0x0303, SEGMENT_GONE,   segment_gone,   ROLE_EVENT,   0) \
+    M(0x0304, FATAL,          fatal,          ROLE_EVENT,   0) \
+    M(0x0320, LIFELINE,       lifeline,       ROLE_EVENT,   1)
 
 #define FIELDS_HELLO(F)        F(U32, magic) F(U32, version) F(U64, features) F(BYTES, name)
 #define FIELDS_ALLOC(F)        F(UUID, gpu) F(U32, flags) F(U32, dtype) F(BYTES, shape)
@@ -129,11 +146,26 @@ enum message_role {
 #define FIELDS_SEGMENT_GONE(F) F(U64, segment)
 #define FIELDS_FATAL(F)        F(U32, status) F(BYTES, text)
 
+#define FIELDS_OPEN_SENDER(F)    F(U64, end) F(BYTES, channel) F(U32, capacity) F(U32, durable)
+#define FIELDS_OPEN_RECEIVER(F)  F(U64, end) F(BYTES, channel) F(BYTES, group) F(U32, keep_last)
+#define FIELDS_LEASE(F)          F(U64, end) F(UUID, gpu) F(U64, size)
+#define FIELDS_PIN(F)            F(U64, end) F(U32, slot) F(BYTES, blocks)
+#define FIELDS_LOCATE(F)         F(U64, block) F(U64, segment) F(U64, base) F(U64, size)
+#define FIELDS_DELETE_CHANNEL(F) F(BYTES, channel)
+#define FIELDS_LEAVE(F)          F(U64, end) F(U32, failed) F(BYTES, cause)
+#define FIELDS_GIVE_BACK(F)      F(U64, end) F(U32, slot)
+#define FIELDS_DETACH(F)         F(U64, end)
+#define FIELDS_OPENED(F)         F(U32, capacity) F(U32, entries) F(U32, receiver) F(U32, group) \
+                                 F(U32, generation)
+#define FIELDS_LEASED(F)         F(U64, block) F(U64, segment) F(U64, base) F(U64, size) \
+                                 F(U32, slot) F(U32, lease)
+#define FIELDS_LIFELINE(F)
+
 #define COUNTERS(F)                                                               \
     F(U64, pid) F(U64, clients) F(U64, keys) F(U64, channels) F(U64, blocks)      \
     F(U64, host_bytes_used) F(U64, host_bytes_resident) F(U64, host_bytes_limit)  \
     F(U64, device_bytes_used) F(U64, device_bytes_reserved)                       \
-    F(U64, copies) F(U64, bytes_copied)
+    F(U64, copies) F(U64, bytes_copied) F(U64, records_discarded)
 
 /* The entries of lists. Each goes behind its own length, so that it can gain fields. */
 #define ENTRIES(E) E(KEY_ENTRY, key_entry) E(GPU_ENTRY, gpu_entry)

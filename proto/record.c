@@ -16,12 +16,28 @@ static tpier_status malformed(const char *what)
                      what);
 }
 
+void block_address_put(struct buffer *out, const struct block_address *address)
+{
+    buffer_put_u64(out, address->id);
+    buffer_put_u64(out, address->segment);
+    buffer_put_u64(out, address->base);
+    buffer_put_u64(out, address->size);
+}
+
+struct block_address block_address_read(struct reader *in)
+{
+    struct block_address address;
+
+    address.id = reader_u64(in);
+    address.segment = reader_u64(in);
+    address.base = reader_u64(in);
+    address.size = reader_u64(in);
+    return address;
+}
+
 void descriptor_put(struct buffer *out, const struct block_address *block, const struct view *view)
 {
-    buffer_put_u64(out, block->id);
-    buffer_put_u64(out, block->segment);
-    buffer_put_u64(out, block->base);
-    buffer_put_u64(out, block->size);
+    block_address_put(out, block);
     buffer_put_u64(out, view->byte_offset);
     buffer_put_u32(out, dtype_word(view->dtype));
     buffer_put_u32(out, (uint32_t)view->ndim);
@@ -35,10 +51,7 @@ tpier_status descriptor_read(struct reader *in, struct descriptor *descriptor)
 {
     struct view *view = &descriptor->view;
 
-    descriptor->block.id = reader_u64(in);
-    descriptor->block.segment = reader_u64(in);
-    descriptor->block.base = reader_u64(in);
-    descriptor->block.size = reader_u64(in);
+    descriptor->block = block_address_read(in);
     view->byte_offset = reader_u64(in);
     view->dtype = dtype_of_word(reader_u32(in));
 

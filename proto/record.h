@@ -15,6 +15,9 @@ struct block_address {
     uint64_t size;
 };
 
+void block_address_put(struct buffer *out, const struct block_address *address);
+struct block_address block_address_read(struct reader *in);
+
 /* A tensor on the wire. Its first element is at `block.base + view.byte_offset`. */
 struct descriptor {
     struct block_address block;

@@ -9,6 +9,7 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -38,6 +39,26 @@ enum {
 
 /* For fields that a later compare-and-swap or flag publishes. */
 #define store_relaxed(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
+
+tpier_status ring_map(int fd, struct ring **ring)
+{
+    const uint64_t size = ROUND_UP(sizeof **ring, HUGE_PAGE_SIZE);
+    void *mapping = NULL;
+    tpier_status status = file_check_sealed(fd, sizeof **ring)
+                              ?: map_huge_aligned(fd, 0, size, MAPPING_WRITABLE, &mapping);
+
+    if (status)
+        return status;
+    madvise(mapping, size, MADV_NOHUGEPAGE);
+    *ring = mapping;
+    return TPIER_OK;
+}
+
+void ring_unmap(struct ring *ring)
+{
+    if (ring)
+        munmap(ring, ROUND_UP(sizeof *ring, HUGE_PAGE_SIZE));
+}
 
 static uint64_t entry_mask(const struct ring *ring)
 {
@@ -188,6 +209,13 @@ static bool has_room_at(const struct ring *ring, struct ring_writer *writer, uin
     return position < writer->horizon.room_until;
 }
 
+bool ring_has_unread(const struct ring *ring)
+{
+    const uint64_t tail = ring->tail;
+
+    return ring_survey(ring, 0).passed < tail;
+}
+
 bool ring_has_room(const struct ring *ring, struct ring_writer *writer)
 {
     return has_room_at(ring, writer, ring->tail);
@@ -325,12 +353,12 @@ bool ring_slot_is_exclusive(const struct ring *ring, uint32_t slot,
 {
     const struct ring_slot *head = &ring->slots[slot];
 
-    if (!head->is_private || ring->live_groups != BIT64(reader->group))
+    if (ring->live_groups != BIT64(reader->group))
         return false;
     for (unsigned i = 0; i < RING_HOLDER_WORDS; i++)
         if (head->holders[i] != (i == reader->receiver / 64 ? BIT64(reader->receiver) : 0))
             return false;
-    return !ring_slot_is_pinned(ring, slot);
+    return head->is_private;
 }
 
 struct ring_senders ring_senders(const struct ring *ring)
@@ -376,17 +404,12 @@ struct ring_alarm ring_set_receiver_alarm(struct ring *ring, unsigned receiver)
     return (struct ring_alarm){ word, *word |= BIT32(receiver), BIT32(receiver) };
 }
 
-static bool take_alarm(struct ring *ring, unsigned receiver)
+bool ring_clear_receiver_alarm(struct ring *ring, unsigned receiver)
 {
     _Atomic uint32_t *word = &ring->sleeping_receivers[receiver / 32];
     const uint32_t bit = BIT32(receiver);
 
     return (*word & bit) && (atomic_fetch_and(word, ~bit) & bit);
-}
-
-void ring_clear_receiver_alarm(struct ring *ring, unsigned receiver)
-{
-    take_alarm(ring, receiver);
 }
 
 bool ring_sleep(struct ring_alarm alarm, int64_t deadline)
@@ -415,7 +438,7 @@ void ring_wake_senders(struct ring *ring)
 
 static bool wake_if_asleep(struct ring *ring, unsigned receiver)
 {
-    if (!take_alarm(ring, receiver))
+    if (!ring_clear_receiver_alarm(ring, receiver))
         return false;
     wake(&ring->sleeping_receivers[receiver / 32], BIT32(receiver));
     return true;
@@ -426,11 +449,12 @@ void ring_wake_receiver(struct ring *ring, unsigned receiver)
     wake_if_asleep(ring, receiver);
 }
 
-static void wake_one_member(struct ring *ring, const struct ring_group *group)
+void ring_wake_group(struct ring *ring, unsigned group)
 {
+    const _Atomic uint32_t *members = ring->groups[group].members;
+
     for (unsigned i = 0; i < RING_SLEEPER_WORDS; i++)
-        for (uint32_t left = ring->sleeping_receivers[i] & group->members[i]; left;
-             left &= left - 1)
+        for (uint32_t left = ring->sleeping_receivers[i] & members[i]; left; left &= left - 1)
             if (wake_if_asleep(ring, 32 * i + (unsigned)__builtin_ctz(left)))
                 return;
 }
@@ -442,7 +466,7 @@ void ring_wake_receivers(struct ring *ring)
     for (int i = 0; i < RING_SLEEPER_WORDS; i++)
         sleepers |= ring->sleeping_receivers[i];
     for (uint64_t live = sleepers ? ring->live_groups : 0; live; live &= live - 1)
-        wake_one_member(ring, &ring->groups[__builtin_ctzll(live)]);
+        ring_wake_group(ring, (unsigned)__builtin_ctzll(live));
 }
 
 void ring_wake_all(struct ring *ring)
@@ -589,12 +613,13 @@ void ring_slot_adopt(struct ring *ring, uint32_t slot)
     ring_slot_disown(ring, slot);
 }
 
-void ring_slot_pin(struct ring_slot *slot)
+void ring_slot_pin(struct ring *ring, uint32_t slot)
 {
-    slot->state |= PINNED;
+    ring->slots[slot].state |= PINNED;
+    ring->slots[ring->slots[slot].head % LIMIT_CHANNEL_SLOTS].is_private = false;
 }
 
-void ring_slot_unpin(struct ring_slot *slot)
+void ring_slot_unpin(struct ring *ring, uint32_t slot)
 {
-    slot->state &= ~(uint64_t)PINNED;
+    ring->slots[slot].state &= ~(uint64_t)PINNED;
 }

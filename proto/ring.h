@@ -15,7 +15,7 @@
 
 #include "proto/limits.h"
 #include "util/bytes.h"
-#include "util/macros.h"
+#include "util/error.h"
 
 #include <stdatomic.h>
 
@@ -70,6 +70,10 @@ struct ring {
     struct ring_slot slots[LIMIT_CHANNEL_SLOTS];
 };
 
+/* Checks that the file cannot shrink, and maps it. */
+MUST_USE tpier_status ring_map(int fd, struct ring **ring);
+void ring_unmap(struct ring *ring); /* accepts NULL */
+
 enum ring_result {
     RING_DONE,
     RING_BLOCKED,   /* it is full, or empty */
@@ -120,6 +124,7 @@ struct ring_writer {
     struct ring_horizon horizon;
 };
 
+bool ring_has_unread(const struct ring *ring);
 bool ring_has_room(const struct ring *ring, struct ring_writer *writer);
 
 /* `contents` has at most RING_INLINE_BYTES. */
@@ -184,15 +189,17 @@ struct ring_alarm {
 struct ring_alarm ring_set_sender_alarm(struct ring *ring);
 struct ring_alarm ring_set_receiver_alarm(struct ring *ring, unsigned receiver);
 
-/* An alarm that nobody waits for would use up a call that another member needs. */
-void ring_clear_receiver_alarm(struct ring *ring, unsigned receiver);
+/* An alarm that nobody waits for would use up a call that another member needs. False if it has
+ * rung. */
+bool ring_clear_receiver_alarm(struct ring *ring, unsigned receiver);
 
 /* Returns at the alarm or the deadline, or sooner. False if a signal handler ran. */
 bool ring_sleep(struct ring_alarm alarm, int64_t deadline);
 
 /* These make a system call only if someone sleeps. */
 void ring_wake_senders(struct ring *ring);
-void ring_wake_receivers(struct ring *ring); /* one in each group */
+void ring_wake_receivers(struct ring *ring);             /* one in each group */
+void ring_wake_group(struct ring *ring, unsigned group); /* one member */
 void ring_wake_receiver(struct ring *ring, unsigned receiver);
 void ring_wake_all(struct ring *ring);
 
@@ -240,6 +247,6 @@ bool ring_slot_revoke(struct ring *ring, uint32_t slot, uint64_t stamp, uint64_t
 /* Disowns a slot for a sender that has gone, perhaps in the middle of publishing it. */
 void ring_slot_adopt(struct ring *ring, uint32_t slot);
 
-/* Keeps its sender from taking it. */
-void ring_slot_pin(struct ring_slot *slot);
-void ring_slot_unpin(struct ring_slot *slot);
+/* Keeps its sender from taking it, and its receivers from writing to it. */
+void ring_slot_pin(struct ring *ring, uint32_t slot);
+void ring_slot_unpin(struct ring *ring, uint32_t slot);

@@ -36,11 +36,12 @@ system_support = declare_dependency(
   dependencies: [runner, simulator, copy],
 )
 support = static_library(
-  'support', 'support/daemon.c', 'support/places.c', 'support/raw.c', dependencies: system_support,
+  'support', 'support/channels.c', 'support/daemon.c', 'support/places.c', 'support/raw.c',
+  dependencies: system_support,
 )
 foreach name : [
   'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
-  'memory', 'views', 'copy_many', 'copy_frames', 'jobs',
+  'memory', 'views', 'copy_many', 'copy_frames', 'jobs', 'channels', 'channel_lifetimes',
 ]
   test(
     name,

@@ -40,6 +40,11 @@ void error_describe(const char *format, ...)
     va_end(arguments);
 }
 
+void error_describe_literal(const char *text)
+{
+    memcpy(message, text, strlen(text) + 1);
+}
+
 void error_describe_errno(const char *format, ...)
 {
     char scratch[128];

@@ -24,8 +24,12 @@ PRINTF_LIKE(1, 2) void error_describe(const char *format, ...);
 PRINTF_LIKE(1, 2) void error_describe_errno(const char *format, ...);
 PRINTF_LIKE(1, 2) void error_describe_context(const char *format, ...);
 
+/* For a failure that callers poll for, since it formats nothing. `text` is short and valid. */
+void error_describe_literal(const char *text);
+
 /* These are macros so that compilers and analysers see which status results. */
 #define error_set(status, ...) (error_describe(__VA_ARGS__), (status))
+#define error_set_literal(status, text) (error_describe_literal("" text), (status))
 #define error_set_errno(status, ...) (error_describe_errno(__VA_ARGS__), (status))
 #define error_prefix(status, ...) (error_describe_context(__VA_ARGS__), (status))
 #define error_no_memory() error_set(TPIER_ERR_NO_MEMORY, "out of memory")

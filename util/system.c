@@ -3,11 +3,17 @@
 #include "util/text.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
 
 int64_t clock_now(void)
 {
@@ -81,6 +87,24 @@ unsigned cpu_count(void)
 
     long online = sysconf(_SC_NPROCESSORS_ONLN);
     return (unsigned)MAX(online, 1);
+}
+
+void prefault(uint64_t address, uint64_t size)
+{
+    const uint64_t lead = address % (uint64_t)sysconf(_SC_PAGESIZE);
+
+    madvise((void *)(uintptr_t)(address - lead), lead + size, MADV_POPULATE_WRITE);
+}
+
+tpier_status file_check_sealed(int fd, uint64_t size)
+{
+    int seals = fcntl(fd, F_GET_SEALS);
+    struct stat about;
+
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &about) < 0 ||
+        (uint64_t)about.st_size < size)
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon's memory is not sealed at its size");
+    return TPIER_OK;
 }
 
 tpier_status map_huge_aligned(int fd, uint64_t offset, uint64_t size, enum mapping_kind kind,

@@ -55,6 +55,12 @@ static inline void cpu_relax(void)
 /* How many CPUs this process may run on. */
 unsigned cpu_count(void);
 
+/* Fails unless the file has `size` bytes for good. Otherwise a truncation could raise SIGBUS. */
+MUST_USE tpier_status file_check_sealed(int fd, uint64_t size);
+
+/* Maps pages that this process is about to write: one call is far cheaper than their faults. */
+void prefault(uint64_t address, uint64_t size);
+
 enum mapping_kind {
     MAPPING_READ_ONLY,
     MAPPING_WRITABLE,

@@ -35,6 +35,7 @@ static const struct option_spec {
     [OPTION_WAIT] = { "wait", "SECONDS", "wait this long for the key, or 'inf'", 0 },
     [OPTION_OUTPUT] = { "output", "FILE", "write this file, or - for standard output", 'o' },
     [OPTION_FORMAT] = { "format", "FORMAT", "npy or safetensors, whatever the file's name", 0 },
+    [OPTION_CHANNEL] = { "channel", NULL, "the names are channels, and not keys", 0 },
     [OPTION_GPUS] = { "gpus", NULL, "list the GPUs too, which initialises CUDA", 0 },
     [OPTION_JSON] = { "json", NULL, "print JSON", 0 },
     [OPTION_SOCKET] = { "socket", "PATH", "the daemon's socket; default: $TPIER_SOCKET", 0 },

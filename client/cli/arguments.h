@@ -17,6 +17,7 @@ enum option_id {
     OPTION_WAIT,
     OPTION_OUTPUT,
     OPTION_FORMAT,
+    OPTION_CHANNEL,
     OPTION_GPUS,
     OPTION_JSON,
     OPTION_SOCKET,

@@ -47,6 +47,8 @@ typedef struct tpier_connection tpier_connection;
 typedef struct tpier_tensor tpier_tensor; /* an immutable view of a block of memory */
 typedef struct tpier_record tpier_record; /* immutable: named tensors, and metadata */
 typedef struct tpier_job tpier_job;       /* copies under way */
+typedef struct tpier_sender tpier_sender;
+typedef struct tpier_receiver tpier_receiver;
 
 /* The library's version, such as "0.1.0". */
 TPIER_API const char *tpier_version(void);
@@ -74,15 +76,15 @@ typedef struct tpier_connection_options {
     size_t size;
     const char *socket;    /* default: $TPIER_SOCKET, else a private path of this user's */
     const char *name;      /* for this client in the daemon's reports; default: the program's */
-    const char *key_space; /* a namespace: keys get "SPACE/" in front; default: $TPIER_NAMESPACE */
+    const char *key_space; /* a namespace: "SPACE/" precedes names; default: $TPIER_NAMESPACE */
     const char
         *daemon_path; /* the tpierd to start; default: found beside the program, or on PATH */
     bool never_start; /* fail instead of starting a daemon */
 
     /*
-     * Asked about 20 times a second by each call that waits for the daemon, on that call's thread.
-     * If it returns true, the call fails with TPIER_ERR_INTERRUPTED. An interrupted get takes
-     * nothing, but any other request may still take effect.
+     * Asked about 20 times a second by each call that waits, on that call's thread.
+     * If it returns true, the call fails with TPIER_ERR_INTERRUPTED. An interrupted get, send or
+     * recv does nothing, but any other request may still take effect.
      */
     bool (*interrupted)(void *context);
     void *context;
@@ -96,8 +98,9 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_connection_open(const tpier_connecti
                                                             tpier_connection **connection);
 
 /*
- * Ends the calls that wait for a key or a job in other threads, and makes later calls fail, with
- * TPIER_ERR_CLOSED. The handle stays yours to release. Tensors stay valid until they are released.
+ * Closes its senders and receivers, ends the calls that wait in other threads, and makes later
+ * calls fail, with TPIER_ERR_CLOSED. The handle stays yours to release. Tensors stay valid until
+ * they are released.
  */
 TPIER_API void tpier_connection_close(tpier_connection *connection);
 
@@ -128,6 +131,7 @@ typedef struct tpier_stats {
     uint64_t device_bytes_reserved; /* taken from the driver */
     uint64_t copies;                /* that the daemon has run */
     uint64_t bytes_copied;
+    uint64_t records_discarded; /* unread when their channels went */
 } tpier_stats;
 
 /* Reads the daemon's counters, after flushing. */
@@ -356,8 +360,10 @@ typedef struct tpier_record_info {
     size_t n_tensors;
     const tpier_meta *meta;
     size_t n_meta;
-    uint64_t version; /* 0 unless it came from a key */
-    bool writable;    /* it came from a key that readers may write */
+    uint64_t version;  /* 0 unless it came from a key */
+    bool writable;     /* it came from a writable key, or to a writable receiver */
+    uint64_t sequence; /* its place in its channel, from 0 */
+    uint64_t dropped;  /* the records that a `keep_last` group has missed since its last */
 } tpier_record_info;
 
 /* The result lives as long as the record. */
@@ -415,6 +421,134 @@ typedef bool (*tpier_key_visitor)(const tpier_key_info *key, void *context);
 TPIER_API TPIER_MUST_USE tpier_status tpier_key_list(tpier_connection *connection,
                                                      const char *prefix, tpier_key_visitor visit,
                                                      void *context);
+
+/* ---- Channels ----------------------------------------------------------------------------- */
+
+/*
+ * A channel is a bounded stream of records from any number of senders. Every group of receivers
+ * gets each record, and a group's members share the work. Either end may open first.
+ *
+ * A wait that runs out gives TPIER_ERR_TIMEOUT, and changes nothing. An end that is closed, or
+ * whose channel was deleted, gives TPIER_ERR_CLOSED. So does one that a forked child inherited,
+ * though the child must still release it, and may keep using its tensors.
+ */
+
+#define TPIER_NO_SPIN INT64_C(-1)
+
+typedef struct tpier_sender_options {
+    size_t size;
+    uint32_t capacity; /* unread records that block a send; default: the channel's, or else 16 */
+    enum tpier_durability {
+        TPIER_DURABLE_AS_IS, /* the channel's, or else no */
+        TPIER_DURABLE_NO,
+        TPIER_DURABLE_YES, /* unread records outlast the channel's last end */
+    } durable;
+    int64_t spin; /* how long a wait polls before it sleeps; default: briefly, while that pays */
+} tpier_sender_options;
+
+/* The first sender sets the options. One that contradicts them gives TPIER_ERR_INVALID. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_open(tpier_connection *connection,
+                                                        const char *channel,
+                                                        const tpier_sender_options *options,
+                                                        tpier_sender **sender);
+
+typedef struct tpier_tensor_spec {
+    DLDataType dtype;
+    int32_t ndim;
+    const int64_t *shape;
+} tpier_tensor_spec;
+
+typedef struct tpier_reserve_options {
+    size_t size;
+    DLDevice device; /* default: the host */
+} tpier_reserve_options;
+
+/*
+ * Gives `count` writable row-major tensors, to fill in place and send in one record. They may show
+ * earlier records. It waits only if the store is full and this sender's records are to make room.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_reserve(tpier_sender *sender,
+                                                           const tpier_tensor_spec *specs,
+                                                           size_t count,
+                                                           const tpier_reserve_options *options,
+                                                           int64_t timeout, tpier_tensor **tensors);
+
+typedef struct tpier_send_options {
+    size_t size;
+    const tpier_meta *meta;
+    size_t n_meta;
+    DLDevice device; /* where tensors must arrive; default: each on its own */
+    enum tpier_copy_policy {
+        TPIER_COPY_IF_NEEDED,
+        TPIER_COPY_ALWAYS,
+        TPIER_COPY_NEVER, /* fail with TPIER_ERR_UNSUPPORTED instead */
+    } copy;
+} tpier_send_options;
+
+/*
+ * Sends one record, whole or not at all, waiting while the channel is full. Tensors in the daemon's
+ * memory are shared as they are, and others are copied. A send that succeeds uses up the
+ * reservations in it: write to them no more, and release them as usual.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_send(tpier_sender *sender,
+                                                        const tpier_named_tensor *tensors,
+                                                        size_t n_tensors,
+                                                        const tpier_send_options *options,
+                                                        int64_t timeout);
+
+/* Waits until at least `count` groups have joined. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_wait_for_groups(tpier_sender *sender,
+                                                                   uint32_t count, int64_t timeout);
+
+/*
+ * Leaves the channel, and ends the waits of other threads. `error` is NULL, or the cause that
+ * receivers get with TPIER_ERR_PEER_DIED. The handle stays yours to release.
+ */
+TPIER_API void tpier_sender_close(tpier_sender *sender, const char *error);
+
+/* Closes the sender, without waiting for the daemon to know, and gives up the handle. */
+TPIER_API void tpier_sender_release(tpier_sender *sender);
+
+#define TPIER_ENDLESS UINT32_MAX
+
+typedef struct tpier_receiver_options {
+    size_t size;
+    const char *group;       /* default: "default" */
+    uint32_t keep_last;      /* see only the newest this many, and never hold up a sender */
+    uint32_t expect_senders; /* that must leave before the stream ends: 1, or TPIER_ENDLESS */
+    int64_t spin;            /* as for a sender */
+    bool writable;           /* records may be changed; they are copied if anyone else has them */
+} tpier_receiver_options;
+
+/* A group's members must agree on `keep_last`. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_receiver_open(tpier_connection *connection,
+                                                          const char *channel,
+                                                          const tpier_receiver_options *options,
+                                                          tpier_receiver **receiver);
+
+/*
+ * Gives the group's next record, without a copy. Once there is none and the senders have left, it
+ * gives TPIER_ERR_END, or TPIER_ERR_PEER_DIED if one of them failed.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_receiver_recv(tpier_receiver *receiver, int64_t timeout,
+                                                          tpier_record **record);
+
+/* Waits `timeout` for one record, and then up to `window` for more. Gives 1 to `most` of them. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_receiver_recv_many(tpier_receiver *receiver,
+                                                               size_t most, int64_t timeout,
+                                                               int64_t window,
+                                                               tpier_record **records,
+                                                               size_t *count);
+
+/* Leaves the group, and ends the waits of other threads. Records stay valid until released. */
+TPIER_API void tpier_receiver_close(tpier_receiver *receiver);
+
+/* Closes the receiver, without waiting for the daemon to know, and gives up the handle. */
+TPIER_API void tpier_receiver_release(tpier_receiver *receiver);
+
+/* Drops a channel's unread records and closes its ends, or gives TPIER_ERR_NOT_FOUND. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_channel_delete(tpier_connection *connection,
+                                                           const char *channel);
 
 /* ---- DLPack ------------------------------------------------------------------------------- */
 

@@ -1,9 +1,10 @@
+#include "client/lib/channel/loan.h"
 #include "client/lib/connection.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+
+#define PREFAULTED_SIZE MIB
 
 /* A reply may find a shared block again, so its last reference goes only under the lock. */
 static bool unref_unless_last(struct block *block)
@@ -18,6 +19,10 @@ static bool unref_unless_last(struct block *block)
 
 void block_unref(struct block *block)
 {
+    if (block && block->loan) {
+        loan_unref(block->loan);
+        return;
+    }
     if (!block || unref_unless_last(block))
         return;
 
@@ -49,17 +54,11 @@ void block_unref(struct block *block)
 static tpier_status map_host_segment(const struct segment *segment, bool writable,
                                      uint64_t *address)
 {
-    int seals = fcntl(segment->fd, F_GET_SEALS);
-    struct stat about;
-    void *mapping;
+    const enum mapping_kind kind = writable ? MAPPING_WRITABLE : MAPPING_READ_ONLY;
+    void *mapping = NULL;
+    tpier_status status = file_check_sealed(segment->fd, segment->size)
+                              ?: map_huge_aligned(segment->fd, 0, segment->size, kind, &mapping);
 
-    /* Otherwise a truncation could kill this process with SIGBUS. */
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(segment->fd, &about) < 0 ||
-        (uint64_t)about.st_size < segment->size)
-        return error_set(TPIER_ERR_PROTOCOL, "the daemon's segment is not sealed at its size");
-
-    tpier_status status = map_huge_aligned(
-        segment->fd, 0, segment->size, writable ? MAPPING_WRITABLE : MAPPING_READ_ONLY, &mapping);
     if (!status)
         *address = (uintptr_t)mapping;
     return status;
@@ -122,6 +121,15 @@ tpier_status block_map(const struct block *block, bool writable, uint64_t *base)
     }
     *base = *mapping + block->address.base;
     return status;
+}
+
+void block_prefault(const struct block *block)
+{
+    uint64_t base;
+
+    if (!block->on_gpu && block->address.size >= PREFAULTED_SIZE &&
+        block_map(block, true, &base) == TPIER_OK)
+        prefault(base, block->address.size);
 }
 
 tpier_status block_ordinal(const struct block *block, int *ordinal)

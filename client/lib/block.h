@@ -1,8 +1,9 @@
 /*
  * Blocks, and the ledger of what one connection holds.
  *
- * A block is the memory under any number of tensors. It is either shared, and then counts the
- * holds that the daemon has given for it, or foreign: memory of the caller's with a deleter.
+ * A block is the memory under any number of tensors. It is held, and counts the holds that the
+ * daemon has given for it; or borrowed, as part of a loan from a channel; or foreign: memory of the
+ * caller's with a deleter.
  */
 #pragma once
 
@@ -28,8 +29,10 @@ struct segment {
 
     RB_HEAD(block_tree, block) blocks; /* by base */
     uint64_t n_blocks;                 /* with those that are draining */
+    uint64_t n_borrowers;
     int64_t idle_since;
-    bool offered; /* UNMAPPED has been sent */
+    bool offered;   /* UNMAPPED has been sent */
+    bool withdrawn; /* it is out of the ledger, and goes with its last borrower */
 };
 
 struct block {
@@ -44,6 +47,9 @@ struct block {
     uint64_t holds;
     bool writable;
 
+    struct loan *loan;  /* if it is borrowed; it then has the count of references */
+    struct block *held; /* the same block, in a forked child, which cannot borrow */
+
     uint64_t foreign_base;
     int foreign_ordinal;
     const struct block *origin; /* of a copy-on-write mapping, which keeps it alive */
@@ -52,17 +58,40 @@ struct block {
 };
 
 LIST_HEAD(block_list, block);
+STAILQ_HEAD(loan_queue, loan);
 
-/* All zeros is an empty ledger. */
 struct ledger {
     RB_HEAD(segment_tree, segment) segments;
     struct buffer releases;     /* not yet queued: pairs of a block and a count */
     struct block_list draining; /* released, but this process's kernels may still use them */
-    bool may_offer;             /* some segment may be due an UNMAPPED */
+    struct loan_queue draining_loans;
+    bool may_offer; /* some segment may be due an UNMAPPED */
 };
+
+static inline bool segment_is_idle(const struct segment *segment)
+{
+    return !segment->n_blocks && !segment->n_borrowers;
+}
+
+static inline bool segment_contains(const struct segment *segment,
+                                    const struct block_address *address)
+{
+    return address->base <= segment->size && address->size <= segment->size - address->base;
+}
+
+/* Whether it has a range of its segment. */
+static inline bool block_contains(const struct block *block, uint64_t offset, uint64_t size)
+{
+    return size <= block->address.size &&
+           offset - block->address.base <= block->address.size - size;
+}
+
+struct block *borrowed_block_ref(struct block *block);
 
 static inline struct block *block_ref(struct block *block)
 {
+    if (block->loan)
+        return borrowed_block_ref(block);
     atomic_fetch_add_explicit(&block->references, 1, memory_order_relaxed);
     return block;
 }
@@ -72,6 +101,9 @@ void block_unref(struct block *block);
 
 /* The address of its first byte, mapping its segment if need be. Without the lock. */
 MUST_USE tpier_status block_map(const struct block *block, bool writable, uint64_t *base);
+
+/* For a new block that this process is about to fill. */
+void block_prefault(const struct block *block);
 
 /* The ordinal of its GPU in this process. Initialises CUDA. */
 MUST_USE tpier_status block_ordinal(const struct block *block, int *ordinal);
@@ -84,6 +116,7 @@ MUST_USE tpier_status await_gpus(uint64_t mask);
 
 /* The rest need the connection's lock. */
 
+void ledger_init(struct ledger *ledger);
 void ledger_deinit(struct ledger *ledger);
 
 /* Takes `fd`. */
@@ -92,6 +125,15 @@ MUST_USE tpier_status ledger_add_host_segment(struct ledger *ledger,
 MUST_USE tpier_status ledger_add_cuda_segment(struct ledger *ledger,
                                               const struct msg_cuda_segment *event);
 MUST_USE tpier_status ledger_remove_segment(struct ledger *ledger, uint64_t id);
+
+/* Keeps a segment for a borrowed block. Leaves `*segment` as it is if the daemon must be asked. */
+MUST_USE tpier_status ledger_borrow_segment(struct ledger *ledger, uint64_t id,
+                                            struct segment **segment);
+void ledger_return_segment(tpier_connection *connection, struct segment *segment);
+
+/* In a forked child, which the daemon has given a hold: gives a borrowed block as a held one, or
+ * NULL. */
+struct block *ledger_inherit(const struct block *borrowed);
 
 /* Turns a hold that came in a reply into a reference. On failure the hold is given back. */
 MUST_USE tpier_status ledger_accept(tpier_connection *connection,
@@ -120,9 +162,16 @@ struct mapped_range {
     bool on_gpu;
 };
 
-/* Gives a reference to the held block whose mapping contains a range, or NULL. */
-struct block *ledger_find(struct ledger *ledger, struct mapped_range range, uint64_t *base,
-                          bool *writable);
+/* Where an address lies in the daemon's memory. */
+struct location {
+    uint64_t segment; /* 0 if it does not */
+    uint64_t offset;
+    bool in_writable_mapping;
+};
+
+/* Gives a reference to the held block that contains a range, or NULL. Locates it in either case. */
+struct block *ledger_find(struct ledger *ledger, struct mapped_range range,
+                          struct location *location);
 
 /* Iterates over the segments. NULL starts, and ends. */
 struct segment *ledger_next_segment(struct ledger *ledger, struct segment *previous);

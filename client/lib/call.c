@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 /*
@@ -122,7 +123,10 @@ static tpier_status reported_failure(uint32_t status, struct span text)
 static tpier_status discard_reply(tpier_connection *connection, const struct message *reply)
 {
     struct descriptor descriptor;
+    int fd;
 
+    if (reply->type == MSG_OPENED && inbox_take_fd(&connection->inbox, &fd))
+        fd_close(&fd);
     if (reply->type == MSG_RECORD)
         return record_decline(connection, &reply->record);
     if (reply->type != MSG_TENSOR)
@@ -161,6 +165,19 @@ static tpier_status handle_reply(tpier_connection *connection, const struct mess
     return TPIER_OK;
 }
 
+/* Takes `fd`. Without a lifeline, ends learn of the daemon's death only when they wait. */
+static void map_lifeline(tpier_connection *connection, int fd)
+{
+    const size_t size = sizeof *connection->lifeline;
+
+    if (!connection->lifeline && file_check_sealed(fd, size) == TPIER_OK) {
+        void *word = mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);
+
+        connection->lifeline = word == MAP_FAILED ? NULL : word;
+    }
+    fd_close(&fd);
+}
+
 static tpier_status handle_message(tpier_connection *connection, const struct message *message)
 {
     int fd;
@@ -175,6 +192,10 @@ static tpier_status handle_message(tpier_connection *connection, const struct me
         return ledger_add_cuda_segment(&connection->ledger, &message->cuda_segment);
     case MSG_SEGMENT_GONE:
         return ledger_remove_segment(&connection->ledger, message->segment_gone.segment);
+    case MSG_LIFELINE:
+        if (inbox_take_fd(&connection->inbox, &fd))
+            map_lifeline(connection, fd);
+        return TPIER_OK;
     case MSG_FATAL:
         return reported_failure(message->fatal.status, message->fatal.text);
     default:

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -28,6 +29,8 @@ void connection_unlock(tpier_connection *connection)
 
 static void connection_free(tpier_connection *connection)
 {
+    if (connection->lifeline)
+        munmap((void *)connection->lifeline, sizeof *connection->lifeline);
     ledger_deinit(&connection->ledger);
     inbox_deinit(&connection->inbox);
     outbox_deinit(&connection->outbox);
@@ -85,6 +88,7 @@ static tpier_status connection_new(const tpier_connection_options *options,
         .child_socket = -1,
         .parent_socket = -1,
     };
+    ledger_init(&created->ledger);
 
     if (asprintf(&created->key_prefix, "%s%s", key_space, *key_space ? "/" : "") < 0) {
         free(created);
@@ -249,6 +253,7 @@ void tpier_connection_close(tpier_connection *connection)
 {
     if (!connection)
         return;
+    process_close_ends(connection);
     connection_lock(connection);
     close_locked(connection);
     connection_unlock(connection);
@@ -258,6 +263,7 @@ void tpier_connection_release(tpier_connection *connection)
 {
     if (!connection)
         return;
+    process_close_ends(connection);
     connection_lock(connection);
     close_locked(connection);
     connection_unref_and_unlock(connection, true);

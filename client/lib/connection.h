@@ -39,7 +39,7 @@ struct call {
 struct tpier_connection {
     pthread_mutex_t lock;
     LIST_ENTRY(tpier_connection) link;
-    unsigned references; /* the user's handle, each block and each job */
+    unsigned references; /* the user's handle, each held block, job and end */
     char *key_prefix;
     char *socket_path;
     uint64_t instance; /* of the daemon */
@@ -63,6 +63,11 @@ struct tpier_connection {
 
     struct ledger ledger;
     struct reaper reaper;
+
+    LIST_HEAD(, end) ends; /* these two are process.c's */
+    bool refuses_ends;
+    const _Atomic uint32_t *lifeline; /* once it has opened an end */
+    _Atomic uint64_t forks;
 
     int child_socket;  /* during a fork */
     int parent_socket; /* in a child, while it is all that keeps the inherited blocks */
@@ -89,6 +94,12 @@ bool connection_is_usable(tpier_connection *connection);
 MUST_USE tpier_status connection_call(tpier_connection *connection, struct message *request,
                                       enum message_type expected, reply_handler handler,
                                       void *context);
+
+/* The same, for a request that needs `size` bytes of a device. It first frees what it can there. */
+MUST_USE tpier_status connection_allocate(tpier_connection *connection, struct uuid gpu,
+                                          uint64_t size, struct message *request,
+                                          enum message_type expected, reply_handler handler,
+                                          void *context);
 
 /* The rest need the lock. */
 

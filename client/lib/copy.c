@@ -155,18 +155,6 @@ tpier_status tpier_tensor_copy_many(tpier_connection *connection, const tpier_co
                                          : copy_here(connection, &all, job);
 }
 
-static tpier_status choose_gpu(const tpier_tensor *src, DLDevice asked, struct uuid *gpu)
-{
-    const struct block *block = src->block;
-
-    if (asked.device_type || !block->on_gpu)
-        return device_resolve(asked, gpu);
-    if (!block->segment)
-        return gpu_uuid_of(block->foreign_ordinal, gpu);
-    *gpu = block->segment->gpu; /* which this process need not see */
-    return TPIER_OK;
-}
-
 tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor *src,
                                 const tpier_clone_options *options, tpier_tensor **clone)
 {
@@ -191,11 +179,11 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
     if (!status)
         status = check_views(&to, &from, &affine);
     if (!status)
-        status = choose_gpu(src, chosen.device, &gpu);
+        status = tensor_choose_gpu(src, chosen.device, &gpu);
     if (!status)
         status = tensor_alloc(connection, &to, gpu, false, &created);
     if (!status && !tpier_connection_shares(connection, src))
-        tensor_prefault(created);
+        block_prefault(created->block);
     if (!status)
         status = tpier_tensor_copy(
             created, src,

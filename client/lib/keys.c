@@ -1,37 +1,9 @@
 #include "client/lib/arguments.h"
-#include "client/lib/connection.h"
+#include "client/lib/channel/loan.h"
+#include "client/lib/full_name.h"
 #include "client/lib/record.h"
-#include "util/text.h"
 
 #include <stdlib.h>
-
-/* A key, or a prefix, with the connection's namespace in front. */
-struct full_key {
-    struct span span;
-    char text[LIMIT_NAME_BYTES + 1];
-};
-
-static tpier_status qualify_prefix(const tpier_connection *connection, const char *key,
-                                   struct full_key *full)
-{
-    REQUIRE(connection);
-    REQUIRE(key);
-
-    /* name_check() looks at the size before the bytes. */
-    full->span =
-        (struct span){ (uint8_t *)full->text, strlen(connection->key_prefix) + strlen(key) };
-    if (full->span.size < sizeof full->text)
-        stpcpy(stpcpy(full->text, connection->key_prefix), key);
-    return name_check("key", full->span);
-}
-
-static tpier_status qualify(const tpier_connection *connection, const char *key,
-                            struct full_key *full)
-{
-    if (key && !*key)
-        return error_set(TPIER_ERR_INVALID, "the key is empty");
-    return qualify_prefix(connection, key, full);
-}
 
 /* A record on its way to the daemon. */
 struct outgoing {
@@ -85,11 +57,12 @@ static tpier_status outgoing_fill(struct outgoing *outgoing, tpier_connection *c
     record_put_begin(&outgoing->encoded, (uint32_t)record->n_tensors, (uint32_t)record->n_meta);
     for (size_t i = 0; i < record->n_tensors; i++) {
         const char *name = record->tensors[i].name;
-        tpier_status status = outgoing_add(outgoing, connection, &record->tensors[i], writable);
+        tpier_status status =
+            block_check_unsent(record->tensors[i].tensor->block)
+                ?: outgoing_add(outgoing, connection, &record->tensors[i], writable);
 
         if (status)
-            return error_prefix(status, "%s%s", *name ? "tensor " : "the tensor",
-                                *name ? label_quote(name, strlen(name)).text : "");
+            return tensor_blame(status, name);
     }
     for (size_t i = 0; i < record->n_meta; i++)
         record_put_meta(&outgoing->encoded, span_of_string(record->meta[i].key),
@@ -111,7 +84,7 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
 {
     tpier_put_options chosen;
     struct outgoing outgoing = { 0 };
-    struct full_key full;
+    struct full_name full;
 
     REQUIRE(record);
 
@@ -119,7 +92,7 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
     if (!status && chosen.if_version && !chosen.conditional)
         status = error_set(TPIER_ERR_INVALID, "if_version is set, but conditional is not");
     if (!status)
-        status = qualify(connection, key, &full);
+        status = name_qualify(connection, "key", key, &full);
     if (!status)
         status = outgoing_fill(&outgoing, connection, &record->info, chosen.writable);
     if (!status) {
@@ -151,13 +124,13 @@ tpier_status tpier_key_get(tpier_connection *connection, const char *key,
 {
     tpier_get_options chosen;
     tpier_record *received = NULL;
-    struct full_key full;
+    struct full_name full;
 
     REQUIRE(record);
 
     tpier_status status = options_read(&chosen, sizeof chosen, options);
     if (!status)
-        status = qualify(connection, key, &full);
+        status = name_qualify(connection, "key", key, &full);
     if (status)
         return status;
 
@@ -173,8 +146,8 @@ tpier_status tpier_key_get(tpier_connection *connection, const char *key,
 
 tpier_status tpier_key_delete(tpier_connection *connection, const char *key)
 {
-    struct full_key full;
-    tpier_status status = qualify(connection, key, &full);
+    struct full_name full;
+    tpier_status status = name_qualify(connection, "key", key, &full);
 
     if (status)
         return status;
@@ -184,8 +157,8 @@ tpier_status tpier_key_delete(tpier_connection *connection, const char *key)
 }
 
 struct listing {
-    struct full_key prefix;
-    struct full_key last; /* the key visited last */
+    struct full_name prefix;
+    struct full_name last; /* the key visited last */
     struct buffer page;
     bool more;
 };
@@ -242,7 +215,7 @@ tpier_status tpier_key_list(tpier_connection *connection, const char *prefix,
 
     REQUIRE(visit);
 
-    tpier_status status = qualify_prefix(connection, prefix ? prefix : "", &listing.prefix);
+    tpier_status status = prefix_qualify(connection, "key", prefix ? prefix : "", &listing.prefix);
     while (!status && listing.more) {
         struct message request = { .type = MSG_LIST,
                                    .list = { listing.prefix.span, listing.last.span } };

@@ -45,15 +45,23 @@ struct segment *ledger_next_segment(struct ledger *ledger, struct segment *previ
 }
 
 /* A GPU's segment must not be open. */
-static void segment_free(struct ledger *ledger, struct segment *segment)
+static void segment_free(struct segment *segment)
 {
     if (segment->read_only_address)
         munmap((void *)(uintptr_t)segment->read_only_address, segment->size);
     if (segment->writable_address && uuid_is_host(segment->gpu))
         munmap((void *)(uintptr_t)segment->writable_address, segment->size);
     fd_close(&segment->fd);
-    RB_REMOVE(segment_tree, &ledger->segments, segment);
     free(segment);
+}
+
+/* Loans keep their last segments for their next use, long after the daemon may have freed them. */
+static void withdraw(struct ledger *ledger, struct segment *segment)
+{
+    RB_REMOVE(segment_tree, &ledger->segments, segment);
+    segment->withdrawn = true;
+    if (!segment->n_borrowers)
+        segment_free(segment);
 }
 
 static void drop_idle_segments(struct ledger *ledger)
@@ -63,7 +71,13 @@ static void drop_idle_segments(struct ledger *ledger)
 
     RB_FOREACH_SAFE(segment, segment_tree, &ledger->segments, next)
         if (!segment->n_blocks)
-            segment_free(ledger, segment);
+            withdraw(ledger, segment);
+}
+
+void ledger_init(struct ledger *ledger)
+{
+    *ledger = (struct ledger){ 0 };
+    STAILQ_INIT(&ledger->draining_loans);
 }
 
 void ledger_deinit(struct ledger *ledger)
@@ -124,7 +138,7 @@ tpier_status ledger_remove_segment(struct ledger *ledger, uint64_t id)
     if (!segment || segment->n_blocks)
         return error_set(TPIER_ERR_PROTOCOL,
                          "the daemon withdrew segment %" PRIu64 ", which is unknown or in use", id);
-    segment_free(ledger, segment);
+    withdraw(ledger, segment);
     return TPIER_OK;
 }
 
@@ -156,9 +170,46 @@ void ledger_decline(tpier_connection *connection, const struct block_address *ad
     queue_release(connection, address->id, 1);
 }
 
-static bool is_lost(const struct segment *segment)
+static tpier_status check_not_lost(const struct segment *segment)
 {
-    return segment->fd < 0 && uuid_is_host(segment->gpu);
+    if (segment->fd < 0 && uuid_is_host(segment->gpu))
+        return error_set(TPIER_ERR_SYSTEM,
+                         "this process has no file descriptor left for the daemon's memory");
+    return TPIER_OK;
+}
+
+static void note_if_idle(struct ledger *ledger, struct segment *segment)
+{
+    if (segment_is_idle(segment) && !uuid_is_host(segment->gpu)) {
+        segment->idle_since = clock_now();
+        ledger->may_offer = true;
+    }
+}
+
+tpier_status ledger_borrow_segment(struct ledger *ledger, uint64_t id, struct segment **segment)
+{
+    struct segment *found = find_segment(ledger, id);
+
+    if (!found || found->offered)
+        return TPIER_OK;
+
+    tpier_status status = check_not_lost(found);
+    if (status)
+        return status;
+    found->n_borrowers++;
+    *segment = found;
+    return TPIER_OK;
+}
+
+void ledger_return_segment(tpier_connection *connection, struct segment *segment)
+{
+    if (--segment->n_borrowers == 0 && segment->withdrawn) {
+        segment_free(segment);
+        return;
+    }
+    note_if_idle(&connection->ledger, segment);
+    if (!uuid_is_host(segment->gpu))
+        reaper_wake(connection);
 }
 
 static tpier_status find_or_add_block(tpier_connection *connection,
@@ -166,12 +217,13 @@ static tpier_status find_or_add_block(tpier_connection *connection,
 {
     struct segment *segment = find_segment(&connection->ledger, address->segment);
 
-    if (!segment || address->base > segment->size || address->size > segment->size - address->base)
+    if (!segment || !segment_contains(segment, address))
         return error_set(TPIER_ERR_PROTOCOL, "the daemon's block %" PRIu64 " lies in no segment",
                          address->id);
-    if (is_lost(segment))
-        return error_set(TPIER_ERR_SYSTEM,
-                         "this process has no file descriptor left for the daemon's memory");
+
+    tpier_status status = check_not_lost(segment);
+    if (status)
+        return status;
 
     struct block *block = block_at_or_before(segment, address->base);
     if (block && block->address.base == address->base) {
@@ -213,6 +265,16 @@ tpier_status ledger_accept(tpier_connection *connection, const struct block_addr
     return TPIER_OK;
 }
 
+struct block *ledger_inherit(const struct block *borrowed)
+{
+    struct block *held;
+
+    if (find_or_add_block(borrowed->connection, &borrowed->address, &held))
+        return NULL;
+    held->writable |= borrowed->writable;
+    return held;
+}
+
 void ledger_unlist(struct block *block)
 {
     RB_REMOVE(block_tree, &block->segment->blocks, block);
@@ -222,10 +284,8 @@ void ledger_release(tpier_connection *connection, struct block *block)
 {
     struct segment *segment = block->segment;
 
-    if (--segment->n_blocks == 0 && block->on_gpu) {
-        segment->idle_since = clock_now();
-        connection->ledger.may_offer = true;
-    }
+    segment->n_blocks--;
+    note_if_idle(&connection->ledger, segment);
     queue_release(connection, block->address.id, block->holds);
     free(block);
 }
@@ -236,7 +296,8 @@ static void offer_segments(tpier_connection *connection)
     struct segment *segment;
 
     RB_FOREACH(segment, segment_tree, &connection->ledger.segments) {
-        if (segment->offered || segment->n_blocks || segment->fd >= 0 || segment->writable_address)
+        if (segment->offered || !segment_is_idle(segment) || segment->fd >= 0 ||
+            segment->writable_address)
             continue;
         segment->offered = true;
         connection_notify(
@@ -284,6 +345,7 @@ void ledger_after_fork(struct ledger *ledger)
     LIST_FOREACH_SAFE(block, &ledger->draining, draining_link, next)
         free(block);
     LIST_INIT(&ledger->draining);
+    STAILQ_INIT(&ledger->draining_loans);
     ledger->releases.size = 0;
 
     RB_FOREACH(segment, segment_tree, &ledger->segments)
@@ -307,35 +369,25 @@ void ledger_resume(struct ledger *ledger, struct buffer *ids)
     drop_idle_segments(ledger);
 }
 
-static struct block *find_in_mapping(struct segment *segment, uint64_t mapping,
-                                     struct mapped_range range)
-{
-    uint64_t offset = range.start - mapping;
-    struct block *block =
-        mapping && offset < segment->size ? block_at_or_before(segment, offset) : NULL;
-
-    if (!block || range.size > block->address.size ||
-        offset - block->address.base > block->address.size - range.size)
-        return NULL;
-    return block;
-}
-
-struct block *ledger_find(struct ledger *ledger, struct mapped_range range, uint64_t *base,
-                          bool *writable)
+struct block *ledger_find(struct ledger *ledger, struct mapped_range range,
+                          struct location *location)
 {
     struct segment *segment;
 
+    location->segment = 0;
     RB_FOREACH(segment, segment_tree, &ledger->segments) {
         const uint64_t mappings[] = { segment->read_only_address, segment->writable_address };
 
         for (size_t i = 0; i < ARRAY_SIZE(mappings); i++) {
-            struct block *block = find_in_mapping(segment, mappings[i], range);
+            const uint64_t offset = range.start - mappings[i];
 
-            if (block && block->on_gpu == range.on_gpu) {
-                *base = mappings[i] + block->address.base;
-                *writable = block->writable && mappings[i] == segment->writable_address;
-                return block_ref(block);
-            }
+            if (!mappings[i] || offset >= segment->size ||
+                uuid_is_host(segment->gpu) == range.on_gpu)
+                continue;
+            *location = (struct location){ segment->id, offset, mappings[i] == mappings[1] };
+
+            struct block *block = block_at_or_before(segment, offset);
+            return block && block_contains(block, offset, range.size) ? block_ref(block) : NULL;
         }
     }
     return NULL;

@@ -1,8 +1,10 @@
 #include "client/lib/process.h"
 
+#include "client/lib/channel/end.h"
+
 #include <sys/socket.h>
 
-/* This lock comes before any connection's. */
+/* It also guards each connection's list of ends, and comes before every other lock. */
 static pthread_mutex_t connections_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, tpier_connection) connections;
 
@@ -23,6 +25,24 @@ static bool open_pair(int parent, int pair[2])
     return true;
 }
 
+static void lock_all(tpier_connection *connection)
+{
+    struct end *end;
+
+    LIST_FOREACH(end, &connection->ends, link)
+        pthread_mutex_lock(&end->lock);
+    connection_lock(connection);
+}
+
+static void unlock_all(tpier_connection *connection)
+{
+    struct end *end;
+
+    connection_unlock(connection);
+    LIST_FOREACH(end, &connection->ends, link)
+        pthread_mutex_unlock(&end->lock);
+}
+
 static void before_fork(void)
 {
     tpier_connection *connection;
@@ -31,7 +51,8 @@ static void before_fork(void)
     LIST_FOREACH(connection, &connections, link) {
         int pair[2];
 
-        connection_lock(connection);
+        lock_all(connection);
+        connection->forks++;
         if (!connection->greeted || !connection->references)
             continue;
         if (connection->failure.status || !open_pair(connection->socket, pair)) {
@@ -54,7 +75,7 @@ static void in_parent(void)
         fd_close(&connection->child_socket);
         if (outbox_pending(&connection->outbox))
             reaper_wake(connection);
-        connection_unlock(connection);
+        unlock_all(connection);
     }
     pthread_mutex_unlock(&connections_lock);
 }
@@ -82,6 +103,12 @@ static void take_over(tpier_connection *connection)
     ledger_after_fork(&connection->ledger);
     connection->must_resume = true;
 
+    struct end *end;
+    LIST_FOREACH(end, &connection->ends, link) {
+        end->is_inherited = true;
+        loans_after_fork(&end->loans);
+    }
+
     if (connection->socket < 0)
         connection_fail(connection,
                         error_set(TPIER_ERR_CONNECTION,
@@ -95,7 +122,7 @@ static void in_child(void)
 
     LIST_FOREACH(connection, &connections, link) {
         take_over(connection);
-        connection_unlock(connection);
+        unlock_all(connection);
     }
     pthread_mutex_unlock(&connections_lock);
 }
@@ -140,18 +167,82 @@ void process_remove_connection(tpier_connection *connection)
     pthread_mutex_unlock(&connections_lock);
 }
 
+tpier_status process_add_end(struct end *end)
+{
+    tpier_connection *connection = end->connection;
+
+    pthread_mutex_lock(&connections_lock);
+    const bool admitted = !connection->refuses_ends;
+    if (admitted)
+        LIST_INSERT_HEAD(&connection->ends, end, link);
+    pthread_mutex_unlock(&connections_lock);
+    return admitted ? TPIER_OK : error_set(TPIER_ERR_CLOSED, "the connection was closed");
+}
+
+void process_remove_end(struct end *end)
+{
+    pthread_mutex_lock(&connections_lock);
+    LIST_REMOVE(end, link);
+    pthread_mutex_unlock(&connections_lock);
+}
+
+/* An end that is open has a reference, which cannot go while its lock is held. */
+static struct end *ref_open_end(tpier_connection *connection)
+{
+    struct end *end;
+    bool is_open = false;
+
+    pthread_mutex_lock(&connections_lock);
+    connection->refuses_ends = true;
+    LIST_FOREACH(end, &connection->ends, link) {
+        pthread_mutex_lock(&end->lock);
+        is_open = !end->is_closed;
+        if (is_open)
+            end->references++;
+        pthread_mutex_unlock(&end->lock);
+        if (is_open)
+            break;
+    }
+    pthread_mutex_unlock(&connections_lock);
+    return end;
+}
+
+void process_close_ends(tpier_connection *connection)
+{
+    for (struct end *end; (end = ref_open_end(connection)); end_unref(end))
+        end_close(end, NULL);
+}
+
+static struct block *find_block(tpier_connection *connection, struct mapped_range range,
+                                struct location *location)
+{
+    connection_lock(connection);
+    struct block *block = ledger_find(&connection->ledger, range, location);
+    connection_unlock(connection);
+
+    for (struct end *end = LIST_FIRST(&connection->ends); end && location->segment && !block;
+         end = LIST_NEXT(end, link)) {
+        pthread_mutex_lock(&end->lock);
+        block = loans_find(&end->loans, location->segment, location->offset, range.size);
+        pthread_mutex_unlock(&end->lock);
+    }
+    return block;
+}
+
 struct block *process_find_block(struct mapped_range range, uint64_t *base, bool *writable)
 {
     tpier_connection *connection;
+    struct location location;
     struct block *block = NULL;
 
     pthread_mutex_lock(&connections_lock);
     for (connection = LIST_FIRST(&connections); connection && !block;
-         connection = LIST_NEXT(connection, link)) {
-        connection_lock(connection);
-        block = ledger_find(&connection->ledger, range, base, writable);
-        connection_unlock(connection);
-    }
+         connection = LIST_NEXT(connection, link))
+        block = find_block(connection, range, &location);
     pthread_mutex_unlock(&connections_lock);
+    if (block) {
+        *base = range.start - location.offset + block->address.base;
+        *writable = block->writable && location.in_writable_mapping;
+    }
     return block;
 }

@@ -1,3 +1,4 @@
+#include "client/lib/channel/loan.h"
 #include "client/lib/connection.h"
 
 /* In a steady loop the next request comes sooner, so releases cost no system call of their own. */
@@ -22,22 +23,30 @@ static void leave_cuda(tpier_connection *connection)
 void reaper_drain(tpier_connection *connection)
 {
     struct block_list blocks = LIST_HEAD_INITIALIZER(blocks);
+    struct loan_queue loans = STAILQ_HEAD_INITIALIZER(loans);
     struct block *block;
     struct block *next;
+    struct loan *loan;
+    struct loan *next_loan;
     uint64_t gpus = 0;
 
     enter_cuda(connection);
     LIST_SWAP(&blocks, &connection->ledger.draining, block, draining_link);
     LIST_FOREACH(block, &blocks, draining_link)
         gpus |= block_gpu_mask(block);
+    STAILQ_CONCAT(&loans, &connection->ledger.draining_loans);
+    STAILQ_FOREACH(loan, &loans, queue_link)
+    gpus |= loan_gpu_mask(loan);
 
-    if (gpus) {
+    if (gpus || !STAILQ_EMPTY(&loans)) {
         /* The wait may be long, and host blocks need not share it. */
         ledger_queue_notices(connection);
         connection_send(connection);
         connection_unlock(connection);
         /* A context that has failed runs nothing any more, so the blocks are safe then too. */
         (void)!await_gpus(gpus);
+        STAILQ_FOREACH_SAFE(loan, &loans, queue_link, next_loan)
+        loan_finish(loan);
         connection_lock(connection);
     }
     leave_cuda(connection);
@@ -52,7 +61,7 @@ static struct segment *longest_idle(struct ledger *ledger, uint64_t below)
 
     for (struct segment *segment = ledger_next_segment(ledger, NULL); segment;
          segment = ledger_next_segment(ledger, segment))
-        if (!segment->n_blocks && !uuid_is_host(segment->gpu) && segment->writable_address &&
+        if (segment_is_idle(segment) && !uuid_is_host(segment->gpu) && segment->writable_address &&
             segment->size < below && (!longest || segment->idle_since < longest->idle_since))
             longest = segment;
     return longest;
@@ -78,10 +87,29 @@ static void close_idle_segments(tpier_connection *connection, int64_t idle_befor
     leave_cuda(connection);
 }
 
-void reaper_make_room(tpier_connection *connection, uint64_t size)
+/* Closes the idle GPU segments that are too small for `size`, and could stand in its way. */
+static void make_room(tpier_connection *connection, uint64_t size)
 {
+    connection_lock(connection);
     if (longest_idle(&connection->ledger, size))
         close_idle_segments(connection, NEVER, size);
+    connection_unlock(connection);
+}
+
+tpier_status connection_allocate(tpier_connection *connection, struct uuid gpu, uint64_t size,
+                                 struct message *request, enum message_type expected,
+                                 reply_handler handler, void *context)
+{
+    if (!uuid_is_host(gpu))
+        make_room(connection, size);
+
+    tpier_status status = connection_call(connection, request, expected, handler, context);
+    if (status != TPIER_ERR_FULL || uuid_is_host(gpu))
+        return status;
+
+    /* GPU blocks that this process has released may still be waiting for its kernels. */
+    return tpier_connection_flush(connection)
+               ?: connection_call(connection, request, expected, handler, context);
 }
 
 static void reap(tpier_connection *connection, int64_t idle_before)

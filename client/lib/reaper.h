@@ -34,8 +34,5 @@ bool reaper_take_over(tpier_connection *connection);
 /* The rest drop the lock meanwhile. */
 void reaper_drain(tpier_connection *connection);
 
-/* Closes the idle GPU segments that are too small for `size`, and could stand in its way. */
-void reaper_make_room(tpier_connection *connection, uint64_t size);
-
 /* Ends the thread, and does all that is left. */
 void reaper_stop(tpier_connection *connection);

@@ -1,33 +1,33 @@
 #include "client/lib/record.h"
 
 #include "client/lib/arguments.h"
+#include "client/lib/channel/loan.h"
 
 #include <stdlib.h>
 
-struct builder {
-    tpier_record *record;
-    tpier_named_tensor *tensors;
-    tpier_meta *meta;
-    char *text;
-};
-
-static tpier_status builder_begin(struct builder *builder, size_t n_tensors, size_t n_meta,
-                                  size_t text_size)
+void record_builder_init(struct record_builder *builder, void *memory, size_t n_tensors,
+                         size_t n_meta)
 {
-    tpier_record *record = malloc(sizeof *record + n_tensors * sizeof *builder->tensors +
-                                  n_meta * sizeof *builder->meta + text_size);
-
-    builder->record = record;
-    if (!record)
-        return error_no_memory();
-    builder->tensors = (tpier_named_tensor *)(record + 1);
+    builder->record = memory;
+    builder->tensors = (tpier_named_tensor *)(builder->record + 1);
     builder->meta = (tpier_meta *)(builder->tensors + n_tensors);
     builder->text = (char *)(builder->meta + n_meta);
-    record->info = (tpier_record_info){ .tensors = builder->tensors, .meta = builder->meta };
+    *builder->record =
+        (tpier_record){ .info = { .tensors = builder->tensors, .meta = builder->meta } };
+}
+
+static tpier_status builder_begin(struct record_builder *builder, size_t n_tensors, size_t n_meta,
+                                  size_t text_size)
+{
+    void *memory = malloc(record_size(n_tensors, n_meta, text_size));
+
+    if (!memory)
+        return error_no_memory();
+    record_builder_init(builder, memory, n_tensors, n_meta);
     return TPIER_OK;
 }
 
-static const char *builder_text(struct builder *builder, struct span text)
+static const char *builder_text(struct record_builder *builder, struct span text)
 {
     char *copy = memcpy(builder->text, text.data, text.size);
 
@@ -36,19 +36,33 @@ static const char *builder_text(struct builder *builder, struct span text)
     return copy;
 }
 
-/* Takes a reference to `tensor`. */
-static void builder_add_tensor(struct builder *builder, struct span name, tpier_tensor *tensor)
+void record_builder_add_tensor(struct record_builder *builder, struct span name,
+                               tpier_tensor *tensor)
 {
     builder->tensors[builder->record->info.n_tensors++] =
         (tpier_named_tensor){ builder_text(builder, name), tensor };
 }
 
-static void builder_add_meta(struct builder *builder, struct span key, struct span value)
+static void builder_add_meta(struct record_builder *builder, struct span key, struct span value)
 {
     tpier_meta *entry = &builder->meta[builder->record->info.n_meta++];
 
     entry->key = builder_text(builder, key);
     entry->value = builder_text(builder, value);
+}
+
+tpier_status record_builder_read_meta(struct record_builder *builder, struct record_reader *reader)
+{
+    for (uint32_t i = 0; i < reader->n_meta; i++) {
+        struct span key;
+        struct span value;
+        tpier_status status = record_read_meta(reader, &key, &value);
+
+        if (status)
+            return status;
+        builder_add_meta(builder, key, value);
+    }
+    return record_read_end(reader);
 }
 
 /* `names` is scratch. Both of these add the bytes of their text to `*text_size`. */
@@ -87,10 +101,18 @@ static tpier_status check_meta(const tpier_meta *meta, size_t count, struct span
     return record_check_unique("metadata key", names, count);
 }
 
+tpier_status record_check_contents(const tpier_named_tensor *tensors, size_t n_tensors,
+                                   const tpier_meta *meta, size_t n_meta, struct span *names,
+                                   size_t *text_size)
+{
+    return check_tensors(tensors, n_tensors, names, text_size)
+               ?: check_meta(meta, n_meta, names, text_size);
+}
+
 tpier_status tpier_record_new(const tpier_named_tensor *tensors, size_t n_tensors,
                               const tpier_meta *meta, size_t n_meta, tpier_record **record)
 {
-    struct builder builder;
+    struct record_builder builder;
     size_t text_size = 0;
 
     REQUIRE(record);
@@ -100,9 +122,8 @@ tpier_status tpier_record_new(const tpier_named_tensor *tensors, size_t n_tensor
         return status;
 
     struct span *names = malloc((MAX(n_tensors, n_meta) + 1) * sizeof *names);
-    status = names ? check_tensors(tensors, n_tensors, names, &text_size) : error_no_memory();
-    if (!status)
-        status = check_meta(meta, n_meta, names, &text_size);
+    status = names ? record_check_contents(tensors, n_tensors, meta, n_meta, names, &text_size)
+                   : error_no_memory();
     free(names);
     if (!status)
         status = builder_begin(&builder, n_tensors, n_meta, text_size);
@@ -110,8 +131,8 @@ tpier_status tpier_record_new(const tpier_named_tensor *tensors, size_t n_tensor
         return status;
 
     for (size_t i = 0; i < n_tensors; i++)
-        builder_add_tensor(&builder, span_of_string(tensors[i].name),
-                           tpier_tensor_retain(tensors[i].tensor));
+        record_builder_add_tensor(&builder, span_of_string(tensors[i].name),
+                                  tpier_tensor_retain(tensors[i].tensor));
     for (size_t i = 0; i < n_meta; i++)
         builder_add_meta(&builder, span_of_string(meta[i].key), span_of_string(meta[i].value));
     *record = builder.record;
@@ -143,7 +164,7 @@ tpier_status record_decline(tpier_connection *connection, const struct msg_recor
 }
 
 static tpier_status accept_tensors(tpier_connection *connection, struct record_reader *reader,
-                                   bool writable, struct builder *builder)
+                                   bool writable, struct record_builder *builder)
 {
     for (uint32_t left = reader->n_tensors; left; left--) {
         struct descriptor descriptor;
@@ -156,7 +177,7 @@ static tpier_status accept_tensors(tpier_connection *connection, struct record_r
         status = tensor_accept(connection, &descriptor, writable, &tensor);
         if (status)
             return decline_tensors(connection, reader, left - 1) ?: status;
-        builder_add_tensor(builder, name, tensor);
+        record_builder_add_tensor(builder, name, tensor);
     }
     return TPIER_OK;
 }
@@ -166,38 +187,30 @@ tpier_status record_accept(tpier_connection *connection, const struct msg_record
 {
     const bool writable = reply->flags & RECORD_WRITABLE;
     struct record_reader reader;
-    struct builder builder;
+    struct record_builder builder;
     tpier_status status = record_read_begin(&reader, reply->record);
 
     if (status)
         return status;
 
-    /* Each text has a length in front of it on the wire, which leaves room for its NUL here. */
     status = builder_begin(&builder, reader.n_tensors, reader.n_meta, reply->record.size);
     if (status)
         return decline_tensors(connection, &reader, reader.n_tensors) ?: status;
     *record = builder.record;
-    status = accept_tensors(connection, &reader, writable, &builder);
-    for (uint32_t i = 0; i < reader.n_meta && !status; i++) {
-        struct span key;
-        struct span value;
-
-        status = record_read_meta(&reader, &key, &value);
-        if (!status)
-            builder_add_meta(&builder, key, value);
-    }
-    if (status)
-        return status;
     builder.record->info.version = reply->version;
     builder.record->info.writable = writable;
-    return record_read_end(&reader);
+    return accept_tensors(connection, &reader, writable, &builder)
+               ?: record_builder_read_meta(&builder, &reader);
 }
 
 void tpier_record_release(tpier_record *record)
 {
     for (size_t i = 0; record && i < record->info.n_tensors; i++)
         tpier_tensor_release(record->info.tensors[i].tensor);
-    free(record);
+    if (record && record->loan)
+        loan_unref(record->loan);
+    else
+        free(record);
 }
 
 const tpier_record_info *tpier_record_describe(const tpier_record *record)

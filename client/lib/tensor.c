@@ -2,21 +2,9 @@
 
 #include "client/lib/arguments.h"
 #include "client/lib/connection.h"
+#include "util/text.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
-#endif
-
-#define PREFAULTED_SIZE MIB
-
-static tpier_tensor *allocate_handle(const struct view *view)
-{
-    return malloc(sizeof(tpier_tensor) + 2 * (size_t)view->ndim * sizeof(int64_t));
-}
 
 static tpier_tensor *tensor_init(tpier_tensor *tensor, struct block *block, const struct view *view,
                                  bool read_only)
@@ -25,6 +13,7 @@ static tpier_tensor *tensor_init(tpier_tensor *tensor, struct block *block, cons
 
     atomic_init(&tensor->references, 1);
     tensor->block = block;
+    tensor->is_embedded = false;
     tensor->info = (tpier_tensor_info){
         .dtype = view->dtype,
         .ndim = view->ndim,
@@ -40,10 +29,26 @@ static tpier_tensor *tensor_init(tpier_tensor *tensor, struct block *block, cons
     return tensor;
 }
 
+tpier_tensor *tensor_embed(void *memory, struct block *block, const struct view *view,
+                           bool read_only)
+{
+    tpier_tensor *tensor = tensor_init(memory, block, view, read_only);
+
+    tensor->is_embedded = true;
+    return tensor;
+}
+
+tpier_status tensor_blame(tpier_status status, const char *name)
+{
+    if (!*name)
+        return error_prefix(status, "the tensor");
+    return error_prefix(status, "tensor %s", label_quote(name, strlen(name)).text);
+}
+
 tpier_status tensor_new(struct block *block, const struct view *view, bool read_only,
                         tpier_tensor **tensor)
 {
-    tpier_tensor *handle = allocate_handle(view);
+    tpier_tensor *handle = malloc(tensor_size(view->ndim));
 
     if (!handle)
         return error_no_memory();
@@ -54,7 +59,7 @@ tpier_status tensor_new(struct block *block, const struct view *view, bool read_
 tpier_status tensor_accept(tpier_connection *connection, const struct descriptor *descriptor,
                            bool writable, tpier_tensor **tensor)
 {
-    tpier_tensor *handle = allocate_handle(&descriptor->view);
+    tpier_tensor *handle = malloc(tensor_size(descriptor->view.ndim));
     struct block *block;
 
     if (!handle) {
@@ -100,6 +105,18 @@ tpier_status device_resolve(DLDevice device, struct uuid *gpu)
     return TPIER_OK;
 }
 
+tpier_status tensor_choose_gpu(const tpier_tensor *tensor, DLDevice asked, struct uuid *gpu)
+{
+    const struct block *block = tensor->block;
+
+    if (asked.device_type || !block->on_gpu)
+        return device_resolve(asked, gpu);
+    if (!block->segment)
+        return gpu_uuid_of(block->foreign_ordinal, gpu);
+    *gpu = block->segment->gpu; /* which this process need not see */
+    return TPIER_OK;
+}
+
 struct delivery {
     tpier_tensor **tensor;
     bool writable;
@@ -114,13 +131,6 @@ static tpier_status take_tensor(tpier_connection *connection, const struct messa
 
     return status ? status
                   : tensor_accept(connection, &descriptor, delivery->writable, delivery->tensor);
-}
-
-static tpier_status ask_for_tensor(tpier_connection *connection, struct message *request,
-                                   bool writable, tpier_tensor **tensor)
-{
-    return connection_call(connection, request, MSG_TENSOR, take_tensor,
-                           &(struct delivery){ tensor, writable });
 }
 
 bool tpier_connection_shares(const tpier_connection *connection, const tpier_tensor *tensor)
@@ -143,8 +153,10 @@ tpier_status tensor_hold(tpier_connection *connection, const tpier_tensor *tenso
         .type = MSG_HOLD,
         .hold = { writable ? HOLD_WRITABLE : 0, buffer_span(&descriptor) },
     };
-    tpier_status status = descriptor.failed ? error_no_memory()
-                                            : ask_for_tensor(connection, &request, writable, held);
+    tpier_status status = descriptor.failed
+                              ? error_no_memory()
+                              : connection_call(connection, &request, MSG_TENSOR, take_tensor,
+                                                &(struct delivery){ held, writable });
     buffer_deinit(&descriptor);
     return status;
 }
@@ -164,29 +176,8 @@ tpier_status tensor_alloc(tpier_connection *connection, const struct view *view,
         .shape = { (const uint8_t *)shape, (size_t)view->ndim * sizeof *shape },
     };
 
-    if (!uuid_is_host(gpu)) {
-        connection_lock(connection);
-        reaper_make_room(connection, view_bytes(view));
-        connection_unlock(connection);
-    }
-
-    tpier_status status = ask_for_tensor(connection, &request, true, tensor);
-    if (status != TPIER_ERR_FULL || uuid_is_host(gpu))
-        return status;
-
-    /* GPU blocks that this process has released may still be waiting for its kernels. */
-    return tpier_connection_flush(connection) ?: ask_for_tensor(connection, &request, true, tensor);
-}
-
-void tensor_prefault(const tpier_tensor *tensor)
-{
-    uint64_t base;
-
-    if (tensor->block->on_gpu || tensor->info.nbytes < PREFAULTED_SIZE || tensor_map(tensor, &base))
-        return;
-
-    uint64_t lead = base % (uint64_t)sysconf(_SC_PAGESIZE);
-    madvise((void *)(uintptr_t)(base - lead), lead + tensor->info.nbytes, MADV_POPULATE_WRITE);
+    return connection_allocate(connection, gpu, view_bytes(view), &request, MSG_TENSOR, take_tensor,
+                               &(struct delivery){ tensor, true });
 }
 
 tpier_status tpier_tensor_alloc(tpier_connection *connection, DLDataType dtype, int ndim,
@@ -208,7 +199,7 @@ tpier_status tpier_tensor_alloc(tpier_connection *connection, DLDataType dtype, 
     if (!status)
         status = tensor_alloc(connection, &view, gpu, chosen.zeroed, tensor);
     if (!status)
-        tensor_prefault(*tensor);
+        block_prefault((*tensor)->block);
     return status;
 }
 
@@ -223,8 +214,11 @@ void tpier_tensor_release(tpier_tensor *tensor)
 {
     if (!tensor || --tensor->references)
         return;
-    block_unref(tensor->block);
-    free(tensor);
+
+    struct block *block = tensor->block;
+    if (!tensor->is_embedded)
+        free(tensor);
+    block_unref(block);
 }
 
 const tpier_tensor_info *tpier_tensor_describe(const tpier_tensor *tensor)

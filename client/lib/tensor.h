@@ -6,6 +6,7 @@
 struct tpier_tensor {
     atomic_size_t references;
     struct block *block;
+    bool is_embedded; /* in its block's loan, and not allocated by itself */
     tpier_tensor_info info;
     int64_t dims[]; /* the shape, then the strides: a whole view would be mostly padding */
 };
@@ -13,6 +14,18 @@ struct tpier_tensor {
 /* Takes one reference to `block`, on success only. The view must have been checked. */
 MUST_USE tpier_status tensor_new(struct block *block, const struct view *view, bool read_only,
                                  tpier_tensor **tensor);
+
+static inline size_t tensor_size(int ndim)
+{
+    return sizeof(tpier_tensor) + 2 * (size_t)ndim * sizeof(int64_t);
+}
+
+/* Makes a tensor in tensor_size() bytes that last as long as the block, and takes no reference. */
+tpier_tensor *tensor_embed(void *memory, struct block *block, const struct view *view,
+                           bool read_only);
+
+/* Puts a tensor's name in front of this thread's error. */
+MUST_USE tpier_status tensor_blame(tpier_status status, const char *name);
 
 void tensor_get_view(const tpier_tensor *tensor, struct view *view);
 
@@ -30,12 +43,13 @@ MUST_USE tpier_status tensor_accept(tpier_connection *connection,
 /* Names a device for the daemon. A device type of 0 is the host. */
 MUST_USE tpier_status device_resolve(DLDevice device, struct uuid *gpu);
 
+/* The device that is asked for; or, if none is, the tensor's own. */
+MUST_USE tpier_status tensor_choose_gpu(const tpier_tensor *tensor, DLDevice asked,
+                                        struct uuid *gpu);
+
 /* Allocates for a row-major view. */
 MUST_USE tpier_status tensor_alloc(tpier_connection *connection, const struct view *view,
                                    struct uuid gpu, bool zeroed, tpier_tensor **tensor);
-
-/* For a new tensor that this process is about to fill: one call is far cheaper than its faults. */
-void tensor_prefault(const tpier_tensor *tensor);
 
 /* Gives the same view of a tensor of this daemon's, held through `connection`. */
 MUST_USE tpier_status tensor_hold(tpier_connection *connection, const tpier_tensor *tensor,

@@ -70,11 +70,8 @@ static void hang_up(struct link *link)
     struct peer *peer = link->peer;
 
     link_close(link);
-    peer->deaf = true;
-    peer_set_state(peer, PEER_CUT_OFF);
-    peer_tidy(peer);
 
-    bool uses_gpu = peer->pid > 0 && holds_keep_only_gpu(&peer->holds);
+    bool uses_gpu = peer_hang_up(peer) && peer->pid > 0;
     int pidfd = uses_gpu ? (int)syscall(SYS_pidfd_open, peer->pid, 0) : -1;
     if (pidfd >= 0 && link_new(links, peer, pidfd, &link) == TPIER_OK)
         link->awaits_exit = true;

@@ -13,6 +13,7 @@ COUNTERS = [
     *["pid", "clients", "keys", "channels", "blocks"],
     *["host_bytes_used", "host_bytes_resident", "host_bytes_limit"],
     *["device_bytes_used", "device_bytes_reserved", "copies", "bytes_copied"],
+    "records_discarded",
 ]
 HOSTILE = "a\x1b[2J\x9b31m\nforged\r\x7f\u202e\u2028z"
 

@@ -97,12 +97,15 @@ BUILT_INS = {
     "DEVICE": [tp.DeviceError],
     "PERMISSION": [PermissionError],
     "CONNECTION": [ConnectionError],
-    "CLOSED": [ConnectionError],
+    "CLOSED": [ConnectionError, ValueError],
     "PROTOCOL": [ConnectionError],
     "NO_MEMORY": [MemoryError],
     "SYSTEM": [],
     "INTERRUPTED": [],
     "TIMEOUT": [TimeoutError],
+    "END": [EOFError],
+    "PEER_DIED": [tp.PeerDied],
+    "DAMAGED": [],
 }
 
 

@@ -16,12 +16,15 @@ typedef enum tpier_status {
     TPIER_ERR_DEVICE = 9,       /* a GPU is missing or has failed */
     TPIER_ERR_PERMISSION = 10,  /* the other side belongs to another user */
     TPIER_ERR_CONNECTION = 11,  /* no daemon answers, or it has gone */
-    TPIER_ERR_CLOSED = 12,      /* this process closed the connection */
+    TPIER_ERR_CLOSED = 12,      /* the connection, or the end of a channel, was closed */
     TPIER_ERR_PROTOCOL = 13,    /* the other side sent a malformed frame */
     TPIER_ERR_NO_MEMORY = 14,   /* the system refused memory */
     TPIER_ERR_SYSTEM = 15,      /* another system call failed */
     TPIER_ERR_INTERRUPTED = 16, /* the caller gave up waiting */
     TPIER_ERR_TIMEOUT = 17,     /* nothing happened in time */
+    TPIER_ERR_END = 18,         /* a channel's stream is over */
+    TPIER_ERR_PEER_DIED = 19,   /* it is over, and a sender died or failed */
+    TPIER_ERR_DAMAGED = 20,     /* some process has overwritten a channel's bookkeeping */
 } tpier_status;
 
 #endif

@@ -9,7 +9,9 @@ static bool run_rm(const struct arguments *arguments)
     if (!arguments_connect(arguments, &connection))
         return false;
     for (int i = 0; i < arguments->n_operands && status != TPIER_ERR_CONNECTION; i++) {
-        status = tpier_key_delete(connection, arguments->operands[i]);
+        status = arguments->options[OPTION_CHANNEL]
+                     ? tpier_channel_delete(connection, arguments->operands[i])
+                     : tpier_key_delete(connection, arguments->operands[i]);
         if (!succeeded(status)) {
             failure_report();
             ok = false;
@@ -21,10 +23,12 @@ static bool run_rm(const struct arguments *arguments)
 
 const struct command command_rm = {
     .name = "rm",
-    .operands = "KEY...",
-    .summary = "Remove keys",
-    .details = "Readers keep what they hold. A missing key fails, but the others still go.\n",
+    .operands = "NAME...",
+    .summary = "Remove keys, or channels",
+    .details = "Readers keep what they hold. A missing name fails, but the others still go.\n"
+               "A channel's unread records go with it, and its senders and receivers are closed.\n",
     .min_operands = 1,
     .max_operands = ANY_NUMBER,
+    .options = TAKES(OPTION_CHANNEL),
     .run = run_rm,
 };

@@ -32,6 +32,7 @@ static const struct counter {
     BYTES(device_bytes_reserved),
     COUNT(copies),
     BYTES(bytes_copied),
+    COUNT(records_discarded),
 };
 
 _Static_assert(sizeof(tpier_stats) ==

@@ -308,6 +308,7 @@ static PyObject *stats(PyObject *self, PyObject *unused)
         COUNTER(device_bytes_reserved),
         COUNTER(copies),
         COUNTER(bytes_copied),
+        COUNTER(records_discarded),
     };
     PyObject *dict = failed(status) ? NULL : PyDict_New();
     for (size_t i = 0; dict && i < sizeof all / sizeof *all; i++)

@@ -2,15 +2,18 @@
 
 from tensorpier import _core, _pickling
 from tensorpier._errors import (
+    Closed,
     Conflict,
     DeviceError,
     Disconnected,
+    EndOfStream,
     Error,
     ExportError,
     InvalidArgument,
     NotFound,
     OutOfMemory,
     OutOfRange,
+    PeerDied,
     PermissionDenied,
     ReadOnly,
     Timeout,
@@ -24,10 +27,12 @@ from tensorpier._tensor import Tensor
 
 __version__ = _core.version
 __all__ = [
+    "Closed",
     "Conflict",
     "DeviceError",
     "DeviceType",
     "Disconnected",
+    "EndOfStream",
     "Error",
     "ExportError",
     "InvalidArgument",
@@ -35,6 +40,7 @@ __all__ = [
     "NotFound",
     "OutOfMemory",
     "OutOfRange",
+    "PeerDied",
     "PermissionDenied",
     "Pier",
     "ReadOnly",

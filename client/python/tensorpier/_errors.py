@@ -59,6 +59,18 @@ class Disconnected(Error, ConnectionError):
     """No daemon answers, or it has gone, or the connection was closed."""
 
 
+class Closed(Disconnected, ValueError):
+    """The connection, or the end of a channel, was closed; or the channel was deleted."""
+
+
+class EndOfStream(Error, EOFError):
+    """A channel is drained, and its senders have left."""
+
+
+class PeerDied(Error, ConnectionError):
+    """A channel is drained, and one of its senders died or failed."""
+
+
 # By the numbers of tpier_status.h.
 _BY_STATUS: dict[int, type[Error]] = {
     1: InvalidArgument,
@@ -72,10 +84,12 @@ _BY_STATUS: dict[int, type[Error]] = {
     9: DeviceError,
     10: PermissionDenied,
     11: Disconnected,
-    12: Disconnected,
+    12: Closed,
     13: Disconnected,
     14: OutOfMemory,
     17: Timeout,
+    18: EndOfStream,
+    19: PeerDied,
 }
 
 

@@ -1,0 +1,64 @@
+/*
+ * What senders and receivers have in common: a mapping of the ring, and the slots on loan.
+ *
+ * An end's lock is never held while waiting or while asking the daemon. It comes after the lock on
+ * the process's connections, and before its own connection's.
+ */
+#pragma once
+
+#include "client/lib/channel/loan.h"
+#include "client/lib/connection.h"
+#include "util/text.h"
+
+struct end {
+    pthread_mutex_t lock;
+    LIST_ENTRY(end) link; /* in its connection; process.c guards this */
+    tpier_connection *connection;
+    uint64_t id;
+    struct label channel;
+    bool is_sender;
+    void (*deinit)(struct end *end); /* if any, of the malloc()ed struct that this begins */
+
+    struct ring *ring;
+    struct ring_reader reader; /* a receiver's */
+    const _Atomic uint32_t *lifeline;
+    atomic_bool daemon_gone;
+
+    atomic_uint references; /* the user's handle, and one while `marks` is above 0 */
+    atomic_size_t marks;    /* one until it is closed, and each loan */
+    atomic_bool is_closed;
+    bool is_inherited; /* by a forked child, for which the ring is out of bounds */
+    struct loans loans;
+    struct loan_queue claimed; /* records taken from the ring, but not yet given to the caller */
+
+    int64_t spin;
+    atomic_uint waits_without_spinning;
+    atomic_uint spin_penalty;
+    unsigned sleepers;
+    bool is_contended; /* the last attempt only lost races, so no alarm need follow */
+};
+
+/* For a struct that is all zeros but for `is_sender`, `deinit` and `spin`. end_open() must follow.
+ */
+void end_init(struct end *end, tpier_connection *connection, const char *channel);
+
+/* Sends an OPEN_SENDER or OPEN_RECEIVER, and maps the ring. On failure the end is freed. */
+MUST_USE tpier_status end_open(struct end *end, struct message *request, struct msg_opened *reply);
+
+/* `error` is NULL, or a sender's cause. True if this call has told the daemon. */
+bool end_close(struct end *end, const char *error);
+
+/* Returns once the daemon has acted on a close, or cannot. */
+void end_confirm_close(struct end *end);
+
+void end_unref(struct end *end);
+void end_unmark(struct end *end);
+
+/* Sends the daemon a notice. Without the connection's lock. */
+void end_notify(struct end *end, const struct message *notice);
+
+/* Fails if the end is closed, or its channel has been deleted. */
+MUST_USE tpier_status end_check_open(const struct end *end);
+
+bool end_daemon_has_gone(const struct end *end);
+MUST_USE tpier_status end_check_daemon(const struct end *end);

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "client/lib/channel/stock.h"
+#include "client/lib/channel/wait.h"
+
+struct draft;
+
+struct tpier_sender {
+    struct end end;
+    struct ring_writer writer;
+    struct stock stock;
+    struct draft *_Atomic spare_draft;
+};
+
+/* Gives a loan of a slot, which has no blocks yet. */
+MUST_USE tpier_status sender_take_slot(tpier_sender *sender, const struct need *need,
+                                       struct patience *patience, struct loan **loan);
+
+/* Gives tensors in one new slot. `count` is not 0. */
+MUST_USE tpier_status sender_reserve(tpier_sender *sender, const tpier_tensor_spec *specs,
+                                     size_t count, struct uuid gpu, struct patience *patience,
+                                     tpier_tensor **tensors);
+
+/* Gives a loan of a slot with which the daemon keeps those blocks. */
+MUST_USE tpier_status sender_pin(tpier_sender *sender, struct span addresses,
+                                 struct patience *patience, struct loan **loan);
+
+void draft_free(struct draft *draft);

@@ -1,0 +1,10 @@
+/* Making a record of a slot that a receiver has claimed. */
+#pragma once
+
+#include "client/lib/channel/end.h"
+
+/*
+ * On success the record takes over the loan. TPIER_ERR_DAMAGED means that the slot has garbage;
+ * after any other failure, another try may succeed.
+ */
+MUST_USE tpier_status loan_unpack(struct loan *loan, bool writable, tpier_record **record);

@@ -1,0 +1,173 @@
+#include "client/lib/channel/wait.h"
+
+#include <poll.h>
+
+/* Long enough to outlast the other side's waking, or two ends would keep each other asleep. */
+#define USUAL_SPIN (MILLISECOND / 20)
+#define CONTENDED_PAUSE (MILLISECOND / 10)
+
+enum {
+    POLLS_PER_CLOCK_READING = 16,
+    MAX_SPIN_PENALTY = 255,
+};
+
+tpier_status end_explain(struct end *end, enum ring_result result)
+{
+    end->is_contended = result == RING_CONTENDED;
+    if (result == RING_DAMAGED)
+        return error_set(TPIER_ERR_DAMAGED, "a record on channel %s was overwritten",
+                         end->channel.text);
+    if (result == RING_EXPELLED)
+        return end_check_open(end)
+                   ?: error_set(TPIER_ERR_CONNECTION,
+                                "this receiver is no longer a member of channel %s",
+                                end->channel.text);
+    return NOT_YET;
+}
+
+static tpier_status try_once(struct end *end, attempt try, void *context)
+{
+    pthread_mutex_lock(&end->lock);
+    tpier_status status = end_check_open(end) ?: try(end, context);
+    pthread_mutex_unlock(&end->lock);
+    return status;
+}
+
+static tpier_status try_for_a_moment(struct end *end, attempt try, void *context)
+{
+    tpier_status status = NOT_YET;
+
+    for (int i = 0; i < POLLS_PER_CLOCK_READING && status == NOT_YET; i++) {
+        cpu_relax();
+        status = try_once(end, try, context);
+    }
+    return status;
+}
+
+/*
+ * For a receiver that has set its alarm and needed no sleep. Whoever rings an alarm counts on an
+ * attempt after it, and none follows here, so the call goes on to another thread or member.
+ */
+static void pass_alarm_on(struct end *end)
+{
+    if (end->sleepers)
+        ring_wake_receiver(end->ring, end->reader.receiver);
+    else if (!ring_clear_receiver_alarm(end->ring, end->reader.receiver))
+        ring_wake_group(end->ring, end->reader.group);
+}
+
+/* With the lock, which it drops while it sleeps. The threads of a receiver share one alarm. */
+static tpier_status try_around_sleep(struct end *end, struct patience *patience, int64_t now,
+                                     attempt try, void *context)
+{
+    const struct ring_alarm alarm = end->is_sender
+                                        ? ring_set_sender_alarm(end->ring)
+                                        : ring_set_receiver_alarm(end->ring, end->reader.receiver);
+
+    end->is_contended = false;
+    tpier_status status = try(end, context);
+    if (status != NOT_YET) {
+        if (!end->is_sender)
+            pass_alarm_on(end);
+        return status;
+    }
+
+    const int64_t next_look =
+        end->is_contended ? now + CONTENDED_PAUSE : patience->asked_at + WAIT_TICK;
+    end->sleepers++;
+    pthread_mutex_unlock(&end->lock);
+    if (!ring_sleep(alarm, MIN(next_look, patience->deadline)))
+        patience->asked_at = now - WAIT_TICK; /* a signal brings the next question forward */
+    pthread_mutex_lock(&end->lock);
+    end->sleepers--;
+
+    status = end_check_open(end);
+    if (!status && !end->is_sender && !end->sleepers)
+        ring_clear_receiver_alarm(end->ring, end->reader.receiver);
+    return status ? status : try(end, context);
+}
+
+/* Each spin that is wasted doubles the number of waits that do without. */
+static int64_t choose_spin(struct end *end)
+{
+    const unsigned to_skip =
+        atomic_load_explicit(&end->waits_without_spinning, memory_order_relaxed);
+
+    if (end->spin)
+        return MAX(end->spin, 0);
+    if (to_skip)
+        atomic_store_explicit(&end->waits_without_spinning, to_skip - 1, memory_order_relaxed);
+    return to_skip ? 0 : USUAL_SPIN;
+}
+
+static void judge_spin(struct end *end, bool paid)
+{
+    unsigned penalty = atomic_load_explicit(&end->spin_penalty, memory_order_relaxed);
+
+    penalty = paid ? penalty / 2 : MIN(2 * penalty + 1, MAX_SPIN_PENALTY);
+    atomic_store_explicit(&end->spin_penalty, penalty, memory_order_relaxed);
+    atomic_store_explicit(&end->waits_without_spinning, paid ? 0 : penalty, memory_order_relaxed);
+}
+
+/* The lifeline does not show that this connection alone has been cut off. */
+tpier_status end_reconsider(struct end *end)
+{
+    tpier_connection *connection = end->connection;
+    struct pollfd socket = { .fd = connection->socket, .events = POLLRDHUP };
+
+    cancellation_block();
+    if (poll(&socket, 1, 0) > 0)
+        end->daemon_gone = true;
+    cancellation_unblock();
+    if (connection->interrupted && connection->interrupted(connection->context))
+        return error_set(TPIER_ERR_INTERRUPTED, "the wait was interrupted");
+    return TPIER_OK;
+}
+
+static void patience_begin(struct patience *patience, int64_t now)
+{
+    if (patience->deadline)
+        return;
+    patience->deadline = clock_deadline(now, patience->timeout);
+    patience->asked_at = now;
+}
+
+int64_t patience_left(struct patience *patience)
+{
+    const int64_t now = clock_now();
+
+    patience_begin(patience, now);
+    return patience->deadline == NEVER ? TPIER_FOREVER : MAX(patience->deadline - now, 0);
+}
+
+tpier_status end_await(struct end *end, struct patience *patience, attempt try, void *context)
+{
+    tpier_status status = try_once(end, try, context);
+
+    if (status != NOT_YET || patience->timeout == 0)
+        return status;
+
+    int64_t now = clock_now();
+    const int64_t spin = choose_spin(end);
+    const int64_t spin_until = clock_deadline(now, spin);
+    bool slept = false;
+
+    for (patience_begin(patience, now); status == NOT_YET && now < patience->deadline;) {
+        if (now - patience->asked_at >= WAIT_TICK) {
+            patience->asked_at = now;
+            status = end_reconsider(end) ?: NOT_YET;
+        } else if (now < spin_until) {
+            status = try_for_a_moment(end, try, context);
+        } else {
+            slept = true;
+            pthread_mutex_lock(&end->lock);
+            status = end_check_open(end) ?: try_around_sleep(end, patience, now, try, context);
+            pthread_mutex_unlock(&end->lock);
+        }
+        if (status == NOT_YET)
+            now = clock_now();
+    }
+    if (spin)
+        judge_spin(end, !slept);
+    return status;
+}

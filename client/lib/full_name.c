@@ -1,0 +1,24 @@
+#include "client/lib/full_name.h"
+
+#include "client/lib/arguments.h"
+
+tpier_status prefix_qualify(const tpier_connection *connection, const char *what,
+                            const char *prefix, struct full_name *full)
+{
+    REQUIRE(connection);
+
+    /* name_check() looks at the size before the bytes. */
+    full->span =
+        (struct span){ (uint8_t *)full->text, strlen(connection->key_prefix) + strlen(prefix) };
+    if (full->span.size < sizeof full->text)
+        stpcpy(stpcpy(full->text, connection->key_prefix), prefix);
+    return name_check(what, full->span);
+}
+
+tpier_status name_qualify(const tpier_connection *connection, const char *what, const char *name,
+                          struct full_name *full)
+{
+    if (!name || !*name)
+        return error_set(TPIER_ERR_INVALID, "the %s is %s", what, name ? "empty" : "NULL");
+    return prefix_qualify(connection, what, name, full);
+}

@@ -1,0 +1,59 @@
+#include "daemon/block_request.h"
+
+#include "daemon/handlers.h"
+
+#include <stdlib.h>
+
+static void finish(struct allocation *allocation, tpier_status status)
+{
+    struct block_request *request = CONTAINER_OF(allocation, struct block_request, allocation);
+    struct peer *peer = pending_end(&request->pending);
+
+    if (peer && !status)
+        status = request->grant(request, peer, allocation->block);
+    if (peer && status) {
+        name_largest_holders(request->core, allocation->pool, status);
+        if (status == TPIER_ERR_FULL && request->judge_full)
+            status = request->judge_full(request, peer);
+        peer_send_status(peer, request->pending.id, status);
+    }
+    block_unref(allocation->block);
+    free(request);
+}
+
+static void allocate_on_gpu(struct gpu_waiter *waiter)
+{
+    struct block_request *request = CONTAINER_OF(waiter, struct block_request, gpu_waiter);
+    struct allocation *allocation = &request->allocation;
+    tpier_status status = gpus_find(&request->core->gpus, request->gpu, &allocation->pool);
+
+    if (status)
+        finish(allocation, status);
+    else
+        allocation->pool->ops->allocate(allocation);
+}
+
+tpier_status block_request_start(struct block_request *request, struct core *core,
+                                 struct peer *peer, uint64_t id)
+{
+    tpier_status status = pending_begin(&request->pending, peer, id);
+
+    if (status) {
+        free(request);
+        return status;
+    }
+    request->core = core;
+    request->allocation = (struct allocation){
+        .pool = &core->host.pool,
+        .size = request->size,
+        .zeroed = request->zeroed,
+        .done = finish,
+    };
+    if (uuid_is_host(request->gpu)) {
+        core->host.pool.ops->allocate(&request->allocation);
+    } else {
+        request->gpu_waiter.ready = allocate_on_gpu;
+        gpus_await(&core->gpus, &request->gpu_waiter);
+    }
+    return TPIER_OK;
+}

@@ -1,0 +1,181 @@
+/* The messages of open channel ends. */
+#include "daemon/block_request.h"
+#include "daemon/handlers.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct lease_request {
+    struct block_request request;
+    uint64_t end;
+};
+
+static tpier_status find_sender(struct peer *peer, uint64_t id, struct channel_end **end)
+{
+    *end = ends_find(peer, id);
+    if (!*end || !(*end)->is_sender)
+        return error_set(TPIER_ERR_INVALID, "this connection has no sender %" PRIu64, id);
+    if ((*end)->has_left)
+        return error_set(TPIER_ERR_CLOSED, "the sender has left channel %s",
+                         channel_label((*end)->channel).text);
+    return TPIER_OK;
+}
+
+static tpier_status grant_lease(struct block_request *request, struct peer *peer,
+                                struct block *block)
+{
+    const struct block_address *address = &block->address;
+    struct message reply = {
+        .type = MSG_LEASED,
+        .id = request->pending.id,
+        .leased = { address->id, address->segment, address->base, address->size },
+    };
+    struct channel_end *end;
+    tpier_status status =
+        find_sender(peer, CONTAINER_OF(request, struct lease_request, request)->end, &end);
+
+    if (!status)
+        status = holds_import(peer, block->segment);
+    if (!status)
+        status = leases_add(&end->channel->leases, &end->channel->file, end, block,
+                            &reply.leased.slot, &reply.leased.lease);
+    if (status)
+        return status;
+    channel_announce(end->channel, block);
+    peer_send(peer, &reply, -1);
+    return TPIER_OK;
+}
+
+/* A sender should wait if the block would fit once its channel has drained. */
+static tpier_status judge_full(struct block_request *request, struct peer *peer)
+{
+    const struct channel_end *end =
+        ends_find(peer, CONTAINER_OF(request, struct lease_request, request)->end);
+    const struct pool *pool = request->allocation.pool;
+    const uint64_t in_the_way = end ? leases_bytes_in(&end->channel->leases, pool) : 0;
+
+    return in_the_way && request->size <= pool->limit - pool->used + in_the_way ? TPIER_ERR_TIMEOUT
+                                                                                : TPIER_ERR_FULL;
+}
+
+tpier_status handle_lease(struct core *core, struct peer *peer, const struct message *request)
+{
+    const struct msg_lease *asked = &request->lease;
+    struct channel_end *end;
+    tpier_status status = find_sender(peer, asked->end, &end);
+
+    if (status)
+        return status;
+    if (asked->size > INT64_MAX)
+        return error_set(TPIER_ERR_INVALID, "a block cannot have %" PRIu64 " bytes", asked->size);
+
+    struct lease_request *lease = malloc(sizeof *lease);
+    if (!lease)
+        return error_no_memory();
+    lease->end = asked->end;
+    lease->request = (struct block_request){
+        .gpu = asked->gpu,
+        .size = asked->size,
+        .grant = grant_lease,
+        .judge_full = judge_full,
+    };
+    return block_request_start(&lease->request, core, peer, request->id);
+}
+
+static tpier_status read_pins(struct peer *peer, struct span addresses, struct block **pins)
+{
+    for (struct reader in = { .rest = addresses }; in.rest.size; pins++) {
+        const struct block_address address = block_address_read(&in);
+        struct access access;
+        tpier_status status = holds_find(peer, &address, &access);
+
+        if (status)
+            return status;
+        *pins = access.block;
+    }
+    return TPIER_OK;
+}
+
+tpier_status handle_pin(struct peer *peer, const struct message *request)
+{
+    const struct msg_pin *asked = &request->pin;
+    const size_t n_pins = asked->blocks.size / sizeof(struct block_address);
+    struct channel_end *end;
+    tpier_status status = find_sender(peer, asked->end, &end) ?: record_check_counts(n_pins, 0);
+
+    if (status)
+        return status;
+    if (asked->blocks.size % sizeof(struct block_address))
+        return error_set(TPIER_ERR_PROTOCOL, "malformed PIN frame: it has stray bytes");
+
+    const struct leases *leases = &end->channel->leases;
+    if (asked->slot >= leases_slots(leases) || leases_at(leases, asked->slot)->sender != end)
+        return error_set(TPIER_ERR_INVALID, "slot %" PRIu32 " is not this sender's", asked->slot);
+
+    struct block **pins = calloc(n_pins + 1, sizeof(struct block *));
+    status = pins ? read_pins(peer, asked->blocks, pins) : error_no_memory();
+    if (status) {
+        free(pins);
+        return status;
+    }
+    for (size_t i = 0; i < n_pins; i++)
+        channel_announce(end->channel, pins[i]);
+    lease_set_pins(leases_at(leases, asked->slot), pins, (uint32_t)n_pins);
+    peer_send_status(peer, request->id, TPIER_OK);
+    return TPIER_OK;
+}
+
+tpier_status handle_locate(struct core *core, struct peer *peer, const struct message *request)
+{
+    const struct msg_locate *asked = &request->locate;
+    const struct block_address address = { asked->block, asked->segment, asked->base, asked->size };
+    const struct block *block = memory_find_block(&core->memory, &address);
+
+    if (!block || !block->lent)
+        return error_set(TPIER_ERR_NOT_FOUND, "no channel has block %" PRIu64 " at that address",
+                         address.id);
+
+    tpier_status status = holds_import(peer, block->segment);
+    if (!status)
+        peer_send_status(peer, request->id, TPIER_OK);
+    return status;
+}
+
+tpier_status handle_delete_channel(struct core *core, struct peer *peer,
+                                   const struct message *request)
+{
+    const struct span name = request->delete_channel.channel;
+    struct channel *channel = channels_find(&core->channels, name);
+
+    if (!channel)
+        return error_set(TPIER_ERR_NOT_FOUND, "there is no channel %s",
+                         label_quote(name.data, name.size).text);
+    channel_delete(channel);
+    peer_send_status(peer, request->id, TPIER_OK);
+    return TPIER_OK;
+}
+
+/* A client whose opening was interrupted cannot know if its end exists, so these ignore unknown
+ * ends. */
+tpier_status handle_end_notice(struct peer *peer, const struct message *notice)
+{
+    struct channel_end *end;
+
+    if (notice->type == MSG_DETACH && (end = ends_find(peer, notice->detach.end)))
+        end_detach(end);
+    if (notice->type == MSG_GIVE_BACK && (end = ends_find(peer, notice->give_back.end)))
+        end_return_slot(end, notice->give_back.slot);
+    if (notice->type != MSG_LEAVE || !(end = ends_find(peer, notice->leave.end)))
+        return TPIER_OK;
+
+    const struct span cause = notice->leave.cause;
+    char failure[sizeof "failed: " + LIMIT_NAME_BYTES];
+    tpier_status status = name_check("sender's error", cause);
+    if (status)
+        return status;
+    snprintf(failure, sizeof failure, "failed%s%.*s", cause.size ? ": " : "", (int)cause.size,
+             (const char *)cause.data);
+    end_leave(end, notice->leave.failed ? failure : NULL);
+    return TPIER_OK;
+}

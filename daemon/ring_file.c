@@ -1,0 +1,81 @@
+#include "daemon/ring_file.h"
+
+#include "daemon/shared_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+enum {
+    SLOTS_AT_A_TIME = 64
+};
+
+static void refund(struct ring_file *file, uint64_t size)
+{
+    file->charge -= size;
+    file->host->resident -= size;
+    pool_refund(&file->host->pool, size);
+}
+
+static tpier_status back(struct ring_file *file, const void *start, uint64_t size)
+{
+    tpier_status status = pool_charge(&file->host->pool, size);
+
+    if (status)
+        return status;
+    file->charge += size;
+    file->host->resident += size;
+    if (fallocate(file->fd, 0, (const char *)start - (const char *)file->ring, (off_t)size) == 0)
+        return TPIER_OK;
+    refund(file, size);
+    return error_set_errno(TPIER_ERR_NO_MEMORY, "the system has no pages for a channel");
+}
+
+tpier_status ring_file_open(struct ring_file *file, struct host_pool *host)
+{
+    *file = (struct ring_file){ .host = host };
+
+    tpier_status status = shared_file_create("tensorpier-channel", sizeof *file->ring, &file->fd);
+    if (!status)
+        status = shared_file_seal(file->fd, 0);
+    if (!status)
+        status = ring_map(file->fd, &file->ring);
+    if (!status)
+        status = back(file, file->ring, offsetof(struct ring, entries));
+    if (!status)
+        status = ring_file_back_entries(file, RING_LEAST_ENTRIES);
+    if (!status)
+        ring_init(file->ring);
+    return status;
+}
+
+void ring_file_close(struct ring_file *file)
+{
+    ring_unmap(file->ring);
+    fd_close(&file->fd);
+    refund(file, file->charge);
+}
+
+tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_entries)
+{
+    if (n_entries <= file->n_entries)
+        return TPIER_OK;
+
+    tpier_status status = back(file, &file->ring->entries[file->n_entries],
+                               (n_entries - file->n_entries) * sizeof *file->ring->entries);
+    if (!status)
+        file->n_entries = n_entries;
+    return status;
+}
+
+tpier_status ring_file_back_slots(struct ring_file *file, uint32_t n_slots)
+{
+    if (n_slots <= file->n_slots)
+        return TPIER_OK;
+    n_slots = ROUND_UP(n_slots, SLOTS_AT_A_TIME);
+
+    tpier_status status = back(file, &file->ring->slots[file->n_slots],
+                               (n_slots - file->n_slots) * sizeof *file->ring->slots);
+    if (!status)
+        file->n_slots = n_slots;
+    return status;
+}

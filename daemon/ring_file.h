@@ -1,0 +1,23 @@
+/* The memory of a channel's ring. Its pages count against the host's limit. */
+#pragma once
+
+#include "daemon/host_pool.h"
+#include "proto/ring.h"
+
+struct ring_file {
+    struct host_pool *host;
+    struct ring *ring;
+    int fd;
+    uint32_t n_entries; /* that have pages */
+    uint32_t n_slots;
+    uint64_t charge;
+};
+
+MUST_USE tpier_status ring_file_open(struct ring_file *file, struct host_pool *host);
+
+/* Accepts a file whose opening failed. */
+void ring_file_close(struct ring_file *file);
+
+/* Each provides pages for at least so many. */
+MUST_USE tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_entries);
+MUST_USE tpier_status ring_file_back_slots(struct ring_file *file, uint32_t n_slots);

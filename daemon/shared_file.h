@@ -1,0 +1,13 @@
+/* The memfds that clients map. */
+#pragma once
+
+#include "util/error.h"
+
+/* Makes a sparse one. `*fd` is -1 on failure. */
+MUST_USE tpier_status shared_file_create(const char *name, uint64_t size, int *fd);
+
+/* Fixes its size, so that nobody meets SIGBUS, and adds any `more_seals`. */
+MUST_USE tpier_status shared_file_seal(int fd, int more_seals);
+
+/* Gives a descriptor for peer_send() to take. */
+MUST_USE tpier_status shared_file_copy(int fd, int *copy);

@@ -1,0 +1,352 @@
+/* How long channels, their records and their memory last. */
+#include "tests/support/channels.h"
+
+#include <signal.h>
+
+/* Sends and drops records of a size, so that any slot of that size that can be reused is. */
+static void churn(tpier_sender *sender, tpier_receiver *receiver, int64_t size)
+{
+    for (int i = 0; i < 50; i++) {
+        send_filled(sender, size, 0xee);
+        ck_assert_int_eq(recv_value(receiver), 0xee);
+    }
+}
+
+static void close_and_release(tpier_sender *sender, tpier_receiver *receiver)
+{
+    tpier_sender_close(sender, NULL);
+    tpier_sender_release(sender);
+    tpier_receiver_close(receiver);
+    tpier_receiver_release(receiver);
+}
+
+/* With no records, it is the end of the stream that waits. */
+START_TEST(records_wait_for_the_first_receiver)
+{
+    tpier_connection *connection = connect_to_daemon();
+    struct child producer = child_fork();
+
+    if (!producer.pid) {
+        tpier_sender *sender = open_sender(connection, NULL);
+
+        send_range(sender, 0, _i * 5);
+        tpier_sender_release(sender);
+        child_exit();
+    }
+    child_join(&producer);
+    eventually(stats_of(connection).clients == 1);
+    ck_assert_uint_eq(stats_of(connection).channels, 1);
+
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    expect_range(receiver, 0, _i * 5);
+    assert_fails(recv_nothing(receiver, PATIENTLY), TPIER_ERR_END, "");
+    tpier_receiver_release(receiver);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(only_a_durable_channel_outlasts_its_ends)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender =
+        open_sender(connection, SENDER(.durable = _i ? TPIER_DURABLE_YES : TPIER_DURABLE_NO));
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+
+    send_range(sender, 0, 4);
+
+    tpier_tensor *kept = recv_tensor(receiver);
+    close_and_release(sender, receiver);
+    ck_assert_uint_eq(stats_of(connection).channels, _i);
+    ck_assert_uint_eq(stats_of(connection).records_discarded, _i ? 0 : 3);
+    ck_assert_uint_eq(stats_of(connection).blocks, _i ? 4 : 1);
+
+    receiver = open_receiver(connection, NULL);
+    expect_range(receiver, 1, _i ? 4 : 1);
+    assert_fails(recv_nothing(receiver, 0), _i ? TPIER_ERR_END : TPIER_ERR_TIMEOUT, "");
+    close_and_release(NULL, receiver);
+    ck_assert(is_filled(connection, kept, 0));
+    tpier_tensor_release(kept);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(deleting_a_channel_closes_its_ends)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender =
+        open_sender(connection, SENDER(.capacity = 2, .durable = TPIER_DURABLE_YES));
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+
+    send_range(sender, 0, 2);
+
+    tpier_tensor *kept = recv_tensor(receiver);
+    send_range(sender, 2, 3);
+
+    struct child blocked = child_fork();
+    if (!blocked.pid) {
+        tpier_sender *own = open_sender(connection, NULL);
+
+        child_signal(&blocked);
+        assert_fails(tpier_sender_send(own, NULL, 0, NULL, TPIER_FOREVER), TPIER_ERR_CLOSED, "");
+        child_exit();
+    }
+    child_await_signal(&blocked);
+    assert_ok(tpier_channel_delete(connection, "c"));
+    child_join(&blocked);
+    assert_fails(recv_nothing(receiver, TPIER_FOREVER), TPIER_ERR_CLOSED,
+                 "channel 'c' was deleted");
+    assert_fails(tpier_channel_delete(connection, "c"), TPIER_ERR_NOT_FOUND, "no channel 'c'");
+    ck_assert_uint_eq(stats_of(connection).records_discarded, 2);
+
+    tpier_sender *next_sender = open_sender(connection, SENDER(.capacity = 3));
+    tpier_receiver *next_receiver = open_receiver(connection, NULL);
+    churn(next_sender, next_receiver, 8);
+    ck_assert(is_filled(connection, kept, 0));
+    tpier_tensor_release(kept);
+    close_and_release(next_sender, next_receiver);
+    close_and_release(sender, receiver);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(tensors_outlast_their_end_and_its_connection)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_connection *leaving = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *staying = open_receiver(connection, NULL);
+    tpier_receiver *receiver = open_receiver(leaving, NULL);
+    tpier_sender *other_sender = open_sender(leaving, NULL);
+    tpier_tensor *unsent = reserve_filled(other_sender, 100, 2);
+
+    send_filled(sender, 100, 1);
+
+    tpier_tensor *kept = recv_tensor(receiver);
+    tpier_connection_release(leaving);
+    assert_fails(recv_nothing(receiver, TPIER_FOREVER), TPIER_ERR_CLOSED, "");
+    tpier_receiver_release(receiver);
+    tpier_sender_release(other_sender);
+    churn(sender, staying, 100);
+    close_and_release(sender, staying);
+    tpier_tensor_release(filled(connection, 256, 0xee));
+    ck_assert(is_filled(connection, kept, 1) && is_filled(connection, unsent, 2));
+    tpier_tensor_release(kept);
+    tpier_tensor_release(unsent);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(what_is_passed_on_is_neither_copied_nor_recycled)
+{
+    enum {
+        FORWARDED,
+        FORWARDED_BY_ADDRESS,
+        PUT
+    };
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    tpier_sender *onward;
+    tpier_receiver *last;
+
+    assert_ok(tpier_sender_open(connection, "onward", NULL, &onward));
+    assert_ok(tpier_receiver_open(connection, "onward", NULL, &last));
+    send_filled(sender, 5000, 1);
+
+    tpier_tensor *received = recv_tensor(receiver);
+    void *address = data_of(received);
+    if (_i == FORWARDED_BY_ADDRESS) {
+        DLManagedTensor *exported;
+
+        assert_ok(tpier_tensor_export_managed(received, &exported));
+        tpier_tensor_release(received);
+        assert_ok(tpier_tensor_import_managed(exported, &received));
+    }
+    if (_i == PUT)
+        put(connection, "key", received);
+    else
+        assert_ok(try_send(onward, received, 0));
+    tpier_tensor_release(received);
+    churn(sender, receiver, 5000);
+    close_and_release(sender, receiver);
+    close_and_release(onward, NULL);
+    tpier_tensor_release(filled(connection, 5120, 0xee));
+
+    tpier_tensor *arrived = _i == PUT ? get(connection, "key") : recv_tensor(last);
+    ck_assert_ptr_eq(data_of(arrived), address);
+    ck_assert(is_filled(connection, arrived, 1));
+    tpier_tensor_release(arrived);
+    ck_assert_int_eq(tpier_key_delete(connection, "key"),
+                     _i == PUT ? TPIER_OK : TPIER_ERR_NOT_FOUND);
+    close_and_release(NULL, last);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(the_daemon_copies_into_and_out_of_slots)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    tpier_tensor *source = filled(connection, 100000, 5);
+
+    for (int i = 0; i < 20; i++) {
+        tpier_tensor *reserved = reserve_filled(sender, 100000, 0);
+
+        assert_ok(tpier_tensor_copy(reserved, source, NULL));
+        assert_ok(try_send(sender, reserved, 0));
+        tpier_tensor_release(reserved);
+        memset(data_of(source), 0, 100000);
+
+        tpier_tensor *received = recv_tensor(receiver);
+        assert_fails(tpier_tensor_copy(received, source, NULL), TPIER_ERR_READ_ONLY, "");
+        assert_ok(tpier_tensor_copy(source, received, NULL));
+        tpier_tensor_release(received);
+    }
+    ck_assert(is_filled(connection, source, 5));
+    ck_assert_uint_eq(stats_of(connection).copies, 40);
+    ck_assert_uint_le(stats_of(connection).blocks, 3);
+    tpier_tensor_release(source);
+    close_and_release(sender, receiver);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+/* With _i set, the daemon hears of the fork only after the parent has let go and sent more. */
+START_TEST(a_forked_child_keeps_tensors_but_no_ends)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+
+    send_range(sender, 0, 8);
+    expect_range(receiver, 0, 8);
+    send_filled(sender, 8, 1);
+
+    tpier_tensor *received = recv_tensor(receiver);
+    tpier_tensor *reserved = reserve_filled(sender, 8, 2);
+    if (_i)
+        kill(daemon_pid, SIGSTOP);
+
+    struct child child = child_fork();
+    if (!child.pid) {
+        child_await_signal(&child);
+        assert_fails(recv_nothing(receiver, 0), TPIER_ERR_CLOSED, "stayed with the parent");
+        assert_fails(try_send(sender, reserved, 0), TPIER_ERR_CLOSED, "stayed with the parent");
+        close_and_release(sender, receiver);
+        ck_assert(is_filled(connection, received, 1) && is_filled(connection, reserved, 2));
+        put(connection, "key", received);
+        assert_ok(tpier_key_delete(connection, "key"));
+        tpier_tensor_release(received);
+        tpier_tensor_release(reserved);
+        assert_ok(tpier_connection_flush(connection));
+        child_signal(&child);
+        child_await_signal(&child);
+        child_exit();
+    }
+    tpier_tensor_release(received);
+    tpier_tensor_release(reserved);
+    churn(sender, receiver, 8);
+    kill(daemon_pid, SIGCONT);
+    assert_ok(tpier_connection_flush(connection));
+    send_range(sender, 0, 16);
+    expect_range(receiver, 0, 16);
+    child_signal(&child);
+    child_await_signal(&child);
+    churn(sender, receiver, 8);
+    close_and_release(sender, receiver);
+    assert_store_empties(connection);
+    child_signal(&child);
+    child_join(&child);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(a_sender_waits_for_its_own_records_to_make_room)
+{
+    daemon_start("--host-limit", "16M", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_tensor *tensor;
+
+    for (int i = 0; i < 3; i++)
+        send_filled(sender, 5 * MIB, i);
+    assert_fails(try_reserve(sender, HOST, 5 * MIB, 5 * MILLISECOND, &tensor), TPIER_ERR_TIMEOUT,
+                 "the largest holders are channel 'c' with 15 MiB");
+    assert_fails(try_reserve(sender, HOST, 17 * MIB, TPIER_FOREVER, &tensor), TPIER_ERR_FULL, "");
+
+    struct child consumer = child_fork();
+    if (!consumer.pid) {
+        tpier_receiver *receiver = open_receiver(connection, NULL);
+
+        for (int i = 0; i < 20; i++)
+            ck_assert_int_eq(recv_value(receiver), i);
+        recv_tensor(receiver);
+        child_await_signal(&consumer);
+        child_exit();
+    }
+    for (int i = 3; i < 20; i++)
+        send_filled(sender, (i % 2 ? 5 : 15) * MIB + 1, i);
+
+    /* What a receiver keeps may never come back. */
+    send_filled(sender, 10 * MIB, 0);
+    assert_fails(try_reserve(sender, HOST, 10 * MIB, TPIER_FOREVER, &tensor), TPIER_ERR_FULL,
+                 "store is full");
+    child_signal(&consumer);
+    child_join(&consumer);
+
+    /* Slots that only wait to be reused give way to anyone. */
+    eventually(stats_of(connection).clients == 1);
+    tpier_tensor_release(filled(connection, 15 * MIB, 1));
+    tpier_sender_release(sender);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(an_idle_channel_gives_its_memory_back)
+{
+    require_slow();
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    tpier_tensor *shared = filled(connection, MIB, 0xee);
+
+    assert_ok(try_send(sender, shared, 0));
+    tpier_tensor_release(shared);
+    ck_assert_int_eq(recv_value(receiver), 0xee);
+    ck_assert_uint_eq(stats_of(connection).blocks, 0);
+    churn(sender, receiver, MIB);
+    eventually(stats_of(connection).blocks == 0);
+
+    /* The segment goes too, although both ends last used it. */
+    const int fds = count_fds(daemon_pid);
+    eventually(count_fds(daemon_pid) < fds);
+    ck_assert_uint_lt(stats_of(connection).host_bytes_resident, MIB);
+    churn(sender, receiver, MIB);
+    close_and_release(sender, receiver);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    use_daemons(tests);
+    tcase_add_loop_test(tests, records_wait_for_the_first_receiver, 0, 2);
+    tcase_add_loop_test(tests, only_a_durable_channel_outlasts_its_ends, 0, 2);
+    tcase_add_test(tests, deleting_a_channel_closes_its_ends);
+    tcase_add_test(tests, tensors_outlast_their_end_and_its_connection);
+    tcase_add_loop_test(tests, what_is_passed_on_is_neither_copied_nor_recycled, 0, 3);
+    tcase_add_test(tests, the_daemon_copies_into_and_out_of_slots);
+    tcase_add_loop_test(tests, a_forked_child_keeps_tensors_but_no_ends, 0, 2);
+    tcase_add_test(tests, a_sender_waits_for_its_own_records_to_make_room);
+    tcase_add_test(tests, an_idle_channel_gives_its_memory_back);
+}
