@@ -12,6 +12,14 @@ struct side_reader {
     struct copy_operand operand;
 };
 
+struct pair_reader {
+    struct copy_job *copy;
+    struct peer *peer;
+    struct reader in;
+    struct side_reader dst;
+    struct side_reader src;
+};
+
 static tpier_status read_term(struct span shape, struct span values, struct copy_term *term)
 {
     struct reader in = { .rest = shape };
@@ -32,10 +40,10 @@ static int device_of(const struct core *core, struct pool *pool)
     return pool_is_host(pool) ? COPY_HOST : (int)(gpu_pool_of(pool) - core->gpus.pools);
 }
 
-static tpier_status change_block(struct copy_job *copy, struct peer *peer, struct side_reader *side)
+static tpier_status change_block(struct pair_reader *reader, struct side_reader *side)
 {
     struct access access;
-    tpier_status status = holds_find(peer, &side->descriptor.block, &access);
+    tpier_status status = holds_find(reader->peer, &side->descriptor.block, &access);
 
     if (status)
         return status;
@@ -46,42 +54,74 @@ static tpier_status change_block(struct copy_job *copy, struct peer *peer, struc
         .view = &side->descriptor.view,
         .base = block_start(access.block),
         .identity = block_start(access.block),
-        .device = device_of(copy->core, access.block->segment->pool),
+        .device = device_of(reader->copy->core, access.block->segment->pool),
     };
-    return copy_job_keep(copy, access.block);
+    return copy_job_keep(reader->copy, access.block);
 }
 
-static tpier_status read_side(struct copy_job *copy, struct peer *peer, struct reader *in,
-                              struct side_reader *side)
+static tpier_status blame(const struct side_reader *side, tpier_status status)
+{
+    return status ? error_prefix(status, "the copy's %s", side->is_dst ? "destination" : "source")
+                  : TPIER_OK;
+}
+
+static tpier_status read_side(struct pair_reader *reader, struct side_reader *side)
 {
     const struct block_address *address = &side->descriptor.block;
-    tpier_status status = descriptor_read(in, &side->descriptor);
+    tpier_status status = descriptor_read(&reader->in, &side->descriptor);
 
     if (!status && (!side->block || memcmp(address, &side->block->address, sizeof *address) != 0))
-        status = change_block(copy, peer, side);
-    if (status)
-        return error_prefix(status, "the copy's %s", side->is_dst ? "destination" : "source");
-    return TPIER_OK;
+        status = change_block(reader, side);
+    return blame(side, status);
+}
+
+static tpier_status read_offset(struct pair_reader *reader, struct side_reader *side)
+{
+    struct descriptor *descriptor = &side->descriptor;
+
+    descriptor->view.byte_offset = reader_u64(&reader->in);
+    return blame(side, view_check(&descriptor->view, descriptor->block.size));
+}
+
+static tpier_status add_pair(struct pair_reader *reader)
+{
+    struct copy_job *copy = reader->copy;
+
+    if (reader->in.failed)
+        return error_set(TPIER_ERR_PROTOCOL, "malformed COPY frame: its pairs end early");
+    if (copy->n_pairs == LIMIT_COPY_PAIRS)
+        return error_set(TPIER_ERR_LIMIT, "it passes the limit of %d pairs in a copy",
+                         LIMIT_COPY_PAIRS);
+
+    tpier_status status = copy_batch_add(&copy->batch, &reader->dst.operand, &reader->src.operand);
+    copy->n_pairs += !status;
+    return status;
+}
+
+/* One pair in full, and then those that differ from it only in their offsets. */
+static tpier_status read_run(struct pair_reader *reader, const struct copy_affine *affine)
+{
+    const struct view *to = &reader->dst.descriptor.view;
+    const struct view *from = &reader->src.descriptor.view;
+    tpier_status status = read_side(reader, &reader->dst) ?: read_side(reader, &reader->src);
+    uint32_t repeats = reader_u32(&reader->in);
+
+    if (!status)
+        status = copy_check(to, from) ?: copy_check_affine(to, from, affine) ?: add_pair(reader);
+    for (; repeats && !status; repeats--)
+        status = read_offset(reader, &reader->dst)
+                     ?: read_offset(reader, &reader->src) ?: add_pair(reader);
+    return status;
 }
 
 static tpier_status read_pairs(struct copy_job *copy, struct peer *peer, struct span pairs,
                                const struct copy_affine *affine)
 {
-    struct side_reader dst = { .is_dst = true };
-    struct side_reader src = { .is_dst = false };
+    struct pair_reader reader = { copy, peer, .in.rest = pairs, .dst.is_dst = true };
 
-    for (struct reader in = { .rest = pairs }; in.rest.size; copy->n_pairs++) {
-        if (copy->n_pairs == LIMIT_COPY_PAIRS)
-            return error_set(TPIER_ERR_LIMIT, "this request passes the limit of %d pairs in a copy",
-                             LIMIT_COPY_PAIRS);
+    while (reader.in.rest.size) {
+        tpier_status status = read_run(&reader, affine);
 
-        tpier_status status = read_side(copy, peer, &in, &dst) ?: read_side(copy, peer, &in, &src);
-        if (!status)
-            status = copy_check(dst.operand.view, src.operand.view);
-        if (!status)
-            status = copy_check_affine(dst.operand.view, src.operand.view, affine);
-        if (!status)
-            status = copy_batch_add(&copy->batch, &dst.operand, &src.operand);
         if (status)
             return error_prefix(status, "pair %" PRIu64, copy->n_pairs);
     }

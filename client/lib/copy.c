@@ -115,8 +115,10 @@ static tpier_status check_pairs(const tpier_connection *connection, struct pairs
         return error_set(TPIER_ERR_LIMIT, "%zu pairs pass the limit of %d pairs in a copy",
                          pairs->count, LIMIT_COPY_PAIRS);
     for (size_t i = 0; i < pairs->count; i++) {
-        tpier_status status = check_pair(&pairs->items[i], &pairs->affine);
+        if (pair_repeats(pairs, i))
+            continue;
 
+        tpier_status status = check_pair(&pairs->items[i], &pairs->affine);
         if (status)
             return error_prefix(status, "pair %zu", i);
         note_memory(connection, &pairs->items[i], pairs);

@@ -17,7 +17,7 @@ struct stand_in {
 
 struct request_writer {
     tpier_connection *connection;
-    struct buffer descriptors;
+    struct buffer runs;
     struct buffer stand_ins;
 };
 
@@ -80,8 +80,25 @@ static tpier_status put_tensor(struct request_writer *writer, const tpier_tensor
     if (status)
         return status;
     tensor_get_view(tensor, &view);
-    descriptor_put(&writer->descriptors, &named->block->address, &view);
-    return writer->descriptors.failed ? error_no_memory() : TPIER_OK;
+    descriptor_put(&writer->runs, &named->block->address, &view);
+    return TPIER_OK;
+}
+
+/* Writes a pair in full, and the others, which repeat it, as their offsets. */
+static tpier_status put_run(struct request_writer *writer, const tpier_copy_pair *run,
+                            size_t length)
+{
+    struct buffer *out = &writer->runs;
+    tpier_status status = put_tensor(writer, run->dst) ?: put_tensor(writer, run->src);
+
+    if (status)
+        return status;
+    buffer_put_u32(out, (uint32_t)(length - 1));
+    for (size_t i = 1; i < length; i++) {
+        buffer_put_u64(out, run[i].dst->info.byte_offset);
+        buffer_put_u64(out, run[i].src->info.byte_offset);
+    }
+    return out->failed ? error_no_memory() : TPIER_OK;
 }
 
 static struct span encode_shape(const struct copy_term *term, uint64_t words[LIMIT_DIMENSIONS])
@@ -98,7 +115,7 @@ static tpier_status send_request(const struct request_writer *writer,
     struct message request = {
         .type = MSG_COPY,
         .copy = {
-            .pairs = buffer_span(&writer->descriptors),
+            .pairs = buffer_span(&writer->runs),
             .scale_shape = encode_shape(&affine->scale, shapes[0]),
             .scale = affine->scale.values,
             .shift_shape = encode_shape(&affine->shift, shapes[1]),
@@ -115,11 +132,11 @@ tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs
     struct request_writer writer = { .connection = connection };
     tpier_status status = TPIER_OK;
 
-    for (size_t i = 0; i < pairs->count && !status; i++) {
-        const tpier_copy_pair *pair = &pairs->items[i];
-
-        if (!pair_is_empty(pair))
-            status = put_tensor(&writer, pair->dst) ?: put_tensor(&writer, pair->src);
+    for (size_t first = 0, end = 1; first < pairs->count && !status; first = end++) {
+        while (end < pairs->count && pair_repeats(pairs, end))
+            end++;
+        if (!pair_is_empty(&pairs->items[first]))
+            status = put_run(&writer, &pairs->items[first], end - first);
     }
     if (!status)
         status = send_request(&writer, &pairs->affine, job);
@@ -128,6 +145,6 @@ tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs
     for (size_t i = 0; i < count_stand_ins(&writer); i++)
         tpier_tensor_release(stand_in_at(&writer, i)->held);
     buffer_deinit(&writer.stand_ins);
-    buffer_deinit(&writer.descriptors);
+    buffer_deinit(&writer.runs);
     return status;
 }

@@ -165,6 +165,7 @@ static void send_copy(struct raw *raw, const struct descriptor *dst, const struc
 
     descriptor_put(&pair, &dst->block, &dst->view);
     descriptor_put(&pair, &src->block, &src->view);
+    buffer_put_u32(&pair, 0);
     raw_send(raw, (struct message){ .type = MSG_COPY, .copy.pairs = buffer_span(&pair) }, -1);
     buffer_deinit(&pair);
 }

@@ -18,10 +18,23 @@ static void leave(void)
     raw_close(&raw);
 }
 
-static void add_pair(const struct descriptor *dst, const struct descriptor *src)
+/* The caller adds the offsets of each repeat. */
+static void add_run(const struct descriptor *dst, const struct descriptor *src, uint32_t repeats)
 {
     descriptor_put(&pairs, &dst->block, &dst->view);
     descriptor_put(&pairs, &src->block, &src->view);
+    buffer_put_u32(&pairs, repeats);
+}
+
+static void add_offsets(uint64_t dst, uint64_t src)
+{
+    buffer_put_u64(&pairs, dst);
+    buffer_put_u64(&pairs, src);
+}
+
+static void add_pair(const struct descriptor *dst, const struct descriptor *src)
+{
+    add_run(dst, src, 0);
 }
 
 static struct message request(void)
@@ -41,9 +54,10 @@ START_TEST(pairs_cut_short_anywhere_are_refused)
     add_pair(&tensor, &tensor);
 
     const size_t one_pair = pairs.size;
-    add_pair(&tensor, &tensor);
+    add_run(&tensor, &tensor, 1);
+    add_offsets(0, 0);
     while (--pairs.size > one_pair)
-        assert_refusal(raw_call(&raw, request()), MSG_FAILED, TPIER_ERR_PROTOCOL, "pair 1: ");
+        assert_refusal(raw_call(&raw, request()), MSG_FAILED, TPIER_ERR_PROTOCOL, "malformed");
     ck_assert_uint_eq(copies_run(), 0);
     ck_assert_int_eq(raw_call(&raw, request()).type, MSG_DONE);
     pairs.size = 0;
@@ -63,6 +77,19 @@ START_TEST(a_block_named_again_is_checked_again)
     add_pair(&grown, &good);
     assert_refusal(raw_call(&raw, request()), MSG_FAILED, TPIER_ERR_RANGE,
                    "pair 1: the copy's destination: the descriptor misstates");
+}
+END_TEST
+
+START_TEST(each_repeat_is_proved_to_lie_in_its_blocks)
+{
+    struct descriptor half = raw_alloc(&raw, 10);
+
+    half.view.shape[0] = 5;
+    add_run(&half, &half, 2);
+    add_offsets(5, 0);
+    add_offsets(_i ? 0 : 6, _i ? UINT64_MAX : 0);
+    assert_refusal(raw_call(&raw, request()), MSG_FAILED, TPIER_ERR_RANGE,
+                   _i ? "pair 2: the copy's source" : "pair 2: the copy's destination");
 }
 END_TEST
 
@@ -107,8 +134,9 @@ START_TEST(the_limit_on_pairs_is_exact)
     const struct descriptor dst = raw_alloc(&raw, 1);
     const struct descriptor src = raw_alloc(&raw, 1);
 
-    for (int i = 0; i < LIMIT_COPY_PAIRS; i++)
-        add_pair(&dst, &src);
+    add_run(&dst, &src, LIMIT_COPY_PAIRS - 1);
+    for (int i = 1; i < LIMIT_COPY_PAIRS; i++)
+        add_offsets(0, 0);
     ck_assert_int_eq(raw_call(&raw, request()).type, MSG_DONE);
     add_pair(&dst, &src);
     assert_refusal(raw_call(&raw, request()), MSG_FAILED, TPIER_ERR_LIMIT, "262144 pairs");
@@ -186,6 +214,7 @@ void add_tests(TCase *tests)
     tcase_add_checked_fixture(tests, greet, leave);
     tcase_add_test(tests, pairs_cut_short_anywhere_are_refused);
     tcase_add_test(tests, a_block_named_again_is_checked_again);
+    tcase_add_loop_test(tests, each_repeat_is_proved_to_lie_in_its_blocks, 0, 2);
     tcase_add_test(tests, terms_are_proved_before_use);
     tcase_add_test(tests, the_limit_on_pairs_is_exact);
     tcase_add_loop_test(tests, a_small_copy_overtakes_a_large_one, 0, 2);

@@ -263,7 +263,7 @@ END_TEST
 
 START_TEST(a_request_larger_than_the_socket_can_be_interrupted)
 {
-    static tpier_copy_pair pairs[20000];
+    static tpier_copy_pair pairs[100000];
     tpier_tensor *byte = filled(connection, 1, 1);
     tpier_job *job = NULL;
 

@@ -90,6 +90,9 @@ START_TEST(every_message_has_its_golden_bytes)
                                                   .bytes_limit = 3 });
     descriptor_put(&parts[4], &block, &view);
     descriptor_put(&parts[4], &block, &view);
+    buffer_put_u32(&parts[4], 1);
+    buffer_put_u64(&parts[4], 12);
+    buffer_put_u64(&parts[4], 16);
 
     const struct span tensor = buffer_span(&parts[0]);
     const struct span record = buffer_span(&parts[1]);
