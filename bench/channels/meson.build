@@ -6,6 +6,7 @@ stage_driver = declare_dependency(
 
 stages = [
   executable('stage-futex', 'c/futex.c', dependencies: stage_driver),
+  executable('stage-tensorpier', 'c/tensorpier.c', dependencies: [stage_driver, tpier_static]),
 ]
 
 # iceoryx has no pkg-config file, and keeps its headers in a directory named for its version.

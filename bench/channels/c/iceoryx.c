@@ -4,6 +4,7 @@
 
 #include <iceoryx_binding_c/api.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum {
@@ -18,7 +19,7 @@ static iox_sub_t subscriber;
 static iox_ws_t wait_set; /* NULL when polling */
 static const void *taken;
 
-static void join_roudi(void)
+static void join_roudi(const struct link_options *options)
 {
     char name[48];
 
@@ -29,6 +30,10 @@ static void join_roudi(void)
     snprintf(name, sizeof name, "tpier-bench-%d-%d", getppid(), getpid());
     iox_set_loglevel(Iceoryx_LogLevel_Error);
     iox_runtime_init(name);
+
+    /* Warming up may miss a large chunk, so fault them all in, if the limits allow. */
+    if (options->n_elements * sizeof(float) > MIB && mlockall(MCL_CURRENT) == 0)
+        munlockall();
 }
 
 void sender_open(const char *link, const struct link_options *options)
@@ -36,7 +41,7 @@ void sender_open(const char *link, const struct link_options *options)
     static iox_pub_storage_t storage;
     iox_pub_options_t settings;
 
-    join_roudi();
+    join_roudi(options);
     iox_pub_options_init(&settings);
     settings.historyCapacity = 0;
     settings.subscriberTooSlowPolicy = ConsumerTooSlowPolicy_WAIT_FOR_CONSUMER;
@@ -70,7 +75,7 @@ void receiver_open(const char *link, const struct link_options *options)
     static iox_ws_storage_t wait_set_storage;
     iox_sub_options_t settings;
 
-    join_roudi();
+    join_roudi(options);
     iox_sub_options_init(&settings);
     settings.queueCapacity = IN_FLIGHT;
     settings.historyRequest = 0;
