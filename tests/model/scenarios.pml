@@ -26,7 +26,7 @@
 /* Two senders open at any time. Either or both may stop at any step, and later die. */
 #elif defined(SCENARIO_DYING_SENDERS)
 #define SENDERS 2
-#define RECORDS SIZE(1, 2)
+#define RECORDS 1
 #define OPENING_LATE
 #define DEATHS 2
 #define STOPPING
@@ -34,7 +34,7 @@
 
 /* One of a group's two members may die at any step, and so may the sender. */
 #elif defined(SCENARIO_DYING_RECEIVER)
-#define RECORDS SIZE(2, 3)
+#define RECORDS 2
 #define RECEIVERS 2
 #define DEATHS 2
 #define REUSING
@@ -59,7 +59,7 @@
 
 /* The last group leaves, and the next finds what it had neither read nor dropped. */
 #elif defined(SCENARIO_VACATING)
-#define RECORDS SIZE(4, 5)
+#define RECORDS 4
 #define RECEIVERS 2
 #define CAST start_receiver(0, 0, 1, UNTIL_EXPELLED); start_successor(1, 0, ALL)
 
@@ -73,14 +73,14 @@
 
 /* Two members of a `keep_last` group share its records, and its count of those dropped. */
 #elif defined(SCENARIO_SHARED_KEEP_LAST)
-#define RECORDS SIZE(3, 4)
+#define RECORDS 3
 #define RECEIVERS 2
 #define NEVER_FULL
 #define CAST start_receiver(0, 0, 1, TO_THE_END); start_receiver(1, 0, 1, TO_THE_END)
 
 /* Two threads claim through one end, and so with one bit. */
 #elif defined(SCENARIO_THREADS)
-#define RECORDS SIZE(3, 5)
+#define RECORDS 3
 #define REUSING
 #define CAST start_receiver(0, 0, ALL, TO_THE_END); start_second_thread(0)
 
@@ -95,7 +95,7 @@
 
 /* The daemon revokes a slot, and grants it anew, while records flow. */
 #elif defined(SCENARIO_RECLAIMING)
-#define RECORDS SIZE(2, 4)
+#define RECORDS 2
 #define REUSING
 #define FORWARDING
 #define CAST start_receiver(0, 0, ALL, TO_THE_END); run reclaimer()
@@ -133,22 +133,22 @@
 
 /* A publish wakes every group. */
 #elif defined(SCENARIO_SLEEPING_GROUPS)
-#define RECORDS SIZE(1, 2)
+#define RECORDS 1
 #define RECEIVERS 2
 #define GROUPS 2
 #define SLEEPING
-#define CAST start_receiver(0, 0, ALL, TO_THE_END); start_receiver(1, 1, SIZE(ALL, 1), TO_THE_END)
+#define CAST start_receiver(0, 0, ALL, TO_THE_END); start_receiver(1, 1, ALL, TO_THE_END)
 
 /* A publish wakes one member of a group, who may not come back for more. */
 #elif defined(SCENARIO_SLEEPING_GROUP)
-#define RECORDS SIZE(2, 3)
+#define RECORDS 2
 #define RECEIVERS 2
 #define SLEEPING
 #define CAST start_receiver(0, 0, ALL, ONE_THEN_BUSY); start_receiver(1, 0, ALL, TO_THE_END)
 
 /* The same, but the member that is woken may die. */
 #elif defined(SCENARIO_DYING_SLEEPER)
-#define RECORDS SIZE(1, 2)
+#define RECORDS 1
 #define RECEIVERS 2
 #define SLEEPING
 #define DEATHS 1

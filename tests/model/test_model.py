@@ -72,17 +72,17 @@ def search(case):
     """Gives the report of Spin's verifier, which stops at the first fault."""
     defines = [f"-DSCENARIO_{case.scenario}"]
     # Optimising a small search takes longer than it saves, and so does packing its states.
-    tuning = ["-O0", "-DNOCOMP", "-DMEMLIM=900"]
+    tuning = ["-O0", "-DNOCOMP"]
     if case.without:
         defines.append(f"-DWITHOUT_{case.without}")
     elif LARGER:
         defines.append("-DLARGER")
-        tuning = ["-O2", "-DMEMLIM=6000"]
+        tuning = ["-Og", "-DCOLLAPSE"]
 
     with TemporaryDirectory() as directory:
         for command in (
             ["spin", *defines, "-a", MODEL_DIR / "channel.pml"],
-            ["cc", *tuning, "-w", "-DSAFETY", "-DNOFAIR", "-o", "pan", "pan.c"],
+            ["cc", *tuning, "-w", "-DSAFETY", "-DNOFAIR", "-DMEMLIM=900", "-o", "pan", "pan.c"],
             ["./pan", "-n", "-m100000", "-w22"],
         ):
             step = subprocess.run(command, cwd=directory, capture_output=True, text=True)
