@@ -30,13 +30,14 @@ struct window {
 
 struct scene {
     struct random random;
+    struct random geometry; /* rewound, so that a pair differs from the last only in its offsets */
     int64_t side;
     struct matrix matrices[BUFFERS];
 };
 
 static struct window random_window(struct scene *scene, const int64_t shape[2], bool may_repeat)
 {
-    struct random *random = &scene->random;
+    struct random *random = &scene->geometry;
     const bool transposed = random_between(random, 0, 3) == 0;
     struct window window = {
         .matrix = &scene->matrices[random_between(random, 0, BUFFERS - 1)],
@@ -48,7 +49,7 @@ static struct window random_window(struct scene *scene, const int64_t shape[2], 
         const int64_t unit = (axis == 0) != transposed ? scene->side : 1;
         const int64_t step = steps[random_between(random, 0, may_repeat ? 7 : 6)];
         const int64_t span = (shape[axis] - 1) * llabs(step);
-        const int64_t start = random_between(random, 0, scene->side - 1 - span);
+        const int64_t start = random_between(&scene->random, 0, scene->side - 1 - span);
 
         window.offset += (step < 0 ? start + span : start) * unit;
         window.strides[axis] = step * unit;
@@ -100,11 +101,16 @@ static void copy_randomly(tpier_connection *connection, struct scene *scene, siz
     struct window(*windows)[2] = calloc(count, sizeof *windows);
     tpier_copy_pair *pairs = calloc(count, sizeof *pairs);
     const double shift = random_between(random, 0, 2) ? 0 : 3;
+    struct random previous = scene->geometry;
     tpier_job *job = NULL;
 
     for (size_t i = 0; i < count; i++) {
-        const int64_t shape[] = { random_between(random, 1, largest_extent),
-                                  random_between(random, 1, largest_extent) };
+        if (random_between(random, 0, 1))
+            scene->geometry = previous;
+        previous = scene->geometry;
+
+        const int64_t shape[] = { random_between(&scene->geometry, 1, largest_extent),
+                                  random_between(&scene->geometry, 1, largest_extent) };
 
         windows[i][0] = random_window(scene, shape, false);
         windows[i][1] =
@@ -137,7 +143,7 @@ struct trial {
 static void run_trial(const enum place places[BUFFERS], struct trial trial)
 {
     tpier_connection *connection = connect_to_daemon();
-    struct scene scene = { random_seeded(trial.pairs), trial.side, { { { 0 }, NULL } } };
+    struct scene scene = { random_seeded(trial.pairs), random_seeded(0), .side = trial.side };
     const size_t elements = (size_t)(trial.side * trial.side);
 
     for (size_t i = 0; i < BUFFERS; i++) {
@@ -171,6 +177,7 @@ END_TEST
 START_TEST(so_it_is_across_steps_and_stages)
 {
     run_trial(mixes[_i], (struct trial){ 1500, 2, 12, 750 });
+    run_trial(mixes[_i], (struct trial){ 1500, 3, 300, 200 });
     run_trial(mixes[_i], (struct trial){ 1500, 1, 20000, 4 });
 }
 END_TEST
