@@ -224,6 +224,10 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_reshape(const tpier_tensor *t
                                                            const int64_t *shape,
                                                            tpier_tensor **view);
 
+/* The same view, but read-only. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_read_only(const tpier_tensor *tensor,
+                                                             tpier_tensor **view);
+
 /* Repeats the tensor by NumPy's rules. The view is read-only. */
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_broadcast(const tpier_tensor *tensor, int ndim,
                                                              const int64_t *shape,
@@ -495,6 +499,9 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_sender_send(tpier_sender *sender,
                                                         size_t n_tensors,
                                                         const tpier_send_options *options,
                                                         int64_t timeout);
+
+/* Whether it is a view of a reservation that a send has used up. */
+TPIER_API bool tpier_tensor_was_sent(const tpier_tensor *tensor);
 
 /* Waits until at least `count` groups have joined. */
 TPIER_API TPIER_MUST_USE tpier_status tpier_sender_wait_for_groups(tpier_sender *sender,

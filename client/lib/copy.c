@@ -54,7 +54,7 @@ static tpier_status check_pair(const tpier_copy_pair *pair, const struct copy_af
 
     REQUIRE(dst);
     REQUIRE(src);
-    if (dst->info.read_only)
+    if (dst->info.read_only || tpier_tensor_was_sent(dst))
         return error_set(TPIER_ERR_READ_ONLY, "the copy's destination is read-only");
     tensor_get_view(dst, &to);
     tensor_get_view(src, &from);

@@ -58,7 +58,7 @@ static tpier_status outgoing_fill(struct outgoing *outgoing, tpier_connection *c
     for (size_t i = 0; i < record->n_tensors; i++) {
         const char *name = record->tensors[i].name;
         tpier_status status =
-            block_check_unsent(record->tensors[i].tensor->block)
+            tensor_check_unsent(record->tensors[i].tensor)
                 ?: outgoing_add(outgoing, connection, &record->tensors[i], writable);
 
         if (status)

@@ -216,6 +216,15 @@ tpier_status tpier_tensor_reshape(const tpier_tensor *tensor, int ndim, const in
     return derive(tensor, &to, false, view);
 }
 
+tpier_status tpier_tensor_read_only(const tpier_tensor *tensor, tpier_tensor **view)
+{
+    struct view geometry;
+
+    REQUIRE(tensor);
+    tensor_get_view(tensor, &geometry);
+    return derive(tensor, &geometry, true, view);
+}
+
 tpier_status tpier_tensor_broadcast(const tpier_tensor *tensor, int ndim, const int64_t *shape,
                                     tpier_tensor **view)
 {

@@ -1,4 +1,5 @@
 #include "client/lib/channel/end.h"
+#include "client/lib/tensor.h"
 
 #include <stdlib.h>
 
@@ -283,9 +284,14 @@ void loan_unref(struct loan *loan)
     connection_unlock(connection);
 }
 
-tpier_status block_check_unsent(const struct block *block)
+bool tpier_tensor_was_sent(const tpier_tensor *tensor)
 {
-    if (block->loan && block->loan->sending == &loan_was_sent)
+    return tensor && tensor->block->loan && tensor->block->loan->sending == &loan_was_sent;
+}
+
+tpier_status tensor_check_unsent(const tpier_tensor *tensor)
+{
+    if (tpier_tensor_was_sent(tensor))
         return error_set(TPIER_ERR_INVALID,
                          "its reservation has been sent already; reserve another, or copy it");
     return TPIER_OK;

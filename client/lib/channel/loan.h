@@ -83,8 +83,8 @@ void loan_unref(struct loan *loan);
 uint64_t loan_gpu_mask(const struct loan *loan);
 void loan_finish(struct loan *loan);
 
-/* Fails if the block is a reservation's that has been sent: a receiver may be writing to it. */
-MUST_USE tpier_status block_check_unsent(const struct block *block);
+/* Fails if the tensor is a reservation that has been sent: a receiver may be writing to it. */
+MUST_USE tpier_status tensor_check_unsent(const tpier_tensor *tensor);
 
 /* The value of `sending` from then on. */
 extern const char loan_was_sent;

@@ -202,7 +202,7 @@ static tpier_status add_part(struct draft *draft, const tpier_tensor *tensor,
         return TPIER_OK;
 
     draft->gpus |= block_gpu_mask(block);
-    return block_check_unsent(block)
+    return tensor_check_unsent(tensor)
                ?: block->loan && block->loan->end == end ? add_slot(draft, block->loan)
                                                          : add_reference(draft, part);
 }

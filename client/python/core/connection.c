@@ -8,6 +8,8 @@ struct connection {
     bool closed;
 };
 
+PyTypeObject *connection_type;
+
 tpier_connection *connection_of(PyObject *connection)
 {
     return ((struct connection *)connection)->handle;
@@ -213,6 +215,17 @@ static PyObject *delete_key(PyObject *self, PyObject *name)
     return failed(status) ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *delete_channel(PyObject *self, PyObject *name)
+{
+    const char *channel;
+    tpier_status status;
+
+    if (!read_text(name, "a channel's name", &channel))
+        return NULL;
+    WITHOUT_GIL(status, tpier_channel_delete(connection_of(self), channel));
+    return failed(status) ? NULL : Py_NewRef(Py_None);
+}
+
 struct listing {
     PyObject *items;
     bool first_only;
@@ -340,6 +353,7 @@ static PyMethodDef methods[] = {
     { "close", close_connection, METH_NOARGS, NULL },
     { "copy_many", copy_many, METH_VARARGS, NULL },
     { "delete", delete_key, METH_O, NULL },
+    { "delete_channel", delete_channel, METH_O, NULL },
     { "get", get, METH_VARARGS, NULL },
     { "gpus", gpus, METH_NOARGS, NULL },
     { "keys", keys, METH_VARARGS, NULL },

@@ -51,7 +51,13 @@ bool read_device(PyObject *object, DLDevice *device);
 /* ---- connection.c */
 
 extern PyType_Spec connection_spec;
+extern PyTypeObject *connection_type;
 tpier_connection *connection_of(PyObject *connection);
+
+/* ---- channel.c */
+
+extern PyType_Spec sending_end_spec;
+extern PyType_Spec receiving_end_spec;
 
 /* ---- copies.c */
 
@@ -70,10 +76,20 @@ PyObject *copy_many(PyObject *connection, PyObject *arguments);
 
 /* ---- record.c */
 
-/* Takes {name: view} and {key: value}. Gives NULL with an exception. */
-tpier_record *record_of(PyObject *views, PyObject *entries);
+/* What {name: view} and {key: value} contain. Its text lasts while the dicts are unchanged. */
+struct contents {
+    tpier_named_tensor *tensors;
+    size_t n_tensors;
+    tpier_meta *meta;
+    size_t n_meta;
+};
 
-/* Gives (version, {name: tensor}, {key: value}). */
+/* Both of these set an exception on failure. */
+bool contents_init(struct contents *contents, PyObject *views, PyObject *entries);
+tpier_record *record_of(PyObject *views, PyObject *entries);
+void contents_deinit(struct contents *contents);
+
+/* Gives ({name: tensor}, {key: value}, version, sequence, dropped). */
 PyObject *record_unpack(PyObject *connection, const tpier_record_info *info);
 
 /* Takes `value`, which may be NULL. On failure it clears `*dict`. */

@@ -52,7 +52,9 @@ PyMODINIT_FUNC PyInit__core(void)
         return NULL;
     tensor_type = view_type = add_type(module, &view_spec);
     job_type = view_type ? add_type(module, &job_spec) : NULL;
-    if (job_type && add_type(module, &connection_spec) &&
+    connection_type = job_type ? add_type(module, &connection_spec) : NULL;
+    if (connection_type && add_type(module, &sending_end_spec) &&
+        add_type(module, &receiving_end_spec) &&
         PyModule_AddStringConstant(module, "version", tpier_version()) == 0)
         return module;
     Py_DECREF(module);

@@ -25,24 +25,40 @@ static bool read_meta(PyObject *entries, tpier_meta *meta)
     return true;
 }
 
+void contents_deinit(struct contents *contents)
+{
+    for (size_t i = 0; contents->tensors && i < contents->n_tensors; i++)
+        tpier_tensor_release(contents->tensors[i].tensor);
+    free(contents->meta);
+    free(contents->tensors);
+}
+
 /* No Python code runs until a failure, so the dicts keep their sizes. */
+bool contents_init(struct contents *contents, PyObject *views, PyObject *entries)
+{
+    contents->n_tensors = (size_t)PyDict_Size(views);
+    contents->n_meta = (size_t)PyDict_Size(entries);
+    contents->tensors = calloc(contents->n_tensors + 1, sizeof *contents->tensors);
+    contents->meta = calloc(contents->n_meta + 1, sizeof *contents->meta);
+
+    if (!contents->tensors || !contents->meta)
+        PyErr_NoMemory();
+    else if (read_tensors(views, contents->tensors) && read_meta(entries, contents->meta))
+        return true;
+    contents_deinit(contents);
+    return false;
+}
+
 tpier_record *record_of(PyObject *views, PyObject *entries)
 {
-    const size_t n_tensors = (size_t)PyDict_Size(views);
-    const size_t n_meta = (size_t)PyDict_Size(entries);
-    tpier_named_tensor *tensors = calloc(n_tensors + 1, sizeof *tensors);
-    tpier_meta *meta = calloc(n_meta + 1, sizeof *meta);
+    struct contents contents;
     tpier_record *record = NULL;
 
-    if (!tensors || !meta)
-        PyErr_NoMemory();
-    else if (read_tensors(views, tensors) && read_meta(entries, meta))
-        failed(tpier_record_new(tensors, n_tensors, meta, n_meta, &record));
-
-    for (size_t i = 0; tensors && i < n_tensors; i++)
-        tpier_tensor_release(tensors[i].tensor);
-    free(meta);
-    free(tensors);
+    if (!contents_init(&contents, views, entries))
+        return NULL;
+    failed(tpier_record_new(contents.tensors, contents.n_tensors, contents.meta, contents.n_meta,
+                            &record));
+    contents_deinit(&contents);
     return record;
 }
 
@@ -66,5 +82,6 @@ PyObject *record_unpack(PyObject *connection, const tpier_record_info *info)
     PyObject *meta = tensors ? PyDict_New() : NULL;
     for (size_t i = 0; meta && i < info->n_meta; i++)
         dict_add(&meta, info->meta[i].key, PyUnicode_FromString(info->meta[i].value));
-    return Py_BuildValue("KNN", (unsigned long long)info->version, tensors, meta);
+    return Py_BuildValue("NNKKK", tensors, meta, (unsigned long long)info->version,
+                         (unsigned long long)info->sequence, (unsigned long long)info->dropped);
 }

@@ -36,14 +36,30 @@ PyObject *view_lost(PyObject *module, PyObject *arguments)
     return view;
 }
 
+/* A reservation turns read-only once it has been sent, whichever view of it was. */
+static tpier_tensor *current_tensor(struct view *view)
+{
+    tpier_tensor *tensor = view->tensor;
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+
+    if (info->read_only || !tpier_tensor_was_sent(tensor))
+        return tpier_tensor_retain(tensor);
+    if (tpier_tensor_read_only(tensor, &view->tensor)) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    tpier_tensor_release(tensor);
+    return tpier_tensor_retain(view->tensor);
+}
+
 tpier_tensor *view_tensor(PyObject *object)
 {
-    const struct view *view = (struct view *)object;
+    struct view *view = (struct view *)object;
 
     if (Py_TYPE(object) != tensor_type && !PyObject_TypeCheck(object, view_type))
         PyErr_SetString(WrongType, "a tensor is needed");
     else if (view->tensor)
-        return tpier_tensor_retain(view->tensor);
+        return current_tensor(view);
     else if (view->loss)
         PyErr_SetObject(PyTuple_GetItem(view->loss, 0), PyTuple_GetItem(view->loss, 1));
     else

@@ -1,6 +1,7 @@
 """Exchange DLPack tensors between processes without copying. Start with `connect()`."""
 
 from tensorpier import _core, _pickling
+from tensorpier._channels import ChannelRecord, Receiver, Sender
 from tensorpier._errors import (
     Closed,
     Conflict,
@@ -27,6 +28,7 @@ from tensorpier._tensor import Tensor
 
 __version__ = _core.version
 __all__ = [
+    "ChannelRecord",
     "Closed",
     "Conflict",
     "DeviceError",
@@ -44,7 +46,9 @@ __all__ = [
     "PermissionDenied",
     "Pier",
     "ReadOnly",
+    "Receiver",
     "Record",
+    "Sender",
     "Tensor",
     "Timeout",
     "Unsupported",

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import math
 import numbers
 import sys
@@ -47,6 +48,14 @@ def is_from(value: object, module: str, name: str) -> bool:
 def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, str):
         return _core.canonical_dtype(dtype)
+    try:
+        return _remembered_name(dtype)
+    except TypeError:  # it may only be unhashable
+        pass
+    return _name_of(dtype)
+
+
+def _name_of(dtype: Any) -> str:
     if isinstance(dtype, type) and dtype in _BUILT_IN_DTYPES:
         return _BUILT_IN_DTYPES[dtype]
     if is_from(dtype, "torch", "dtype"):
@@ -59,6 +68,10 @@ def dtype_name(dtype: Any) -> str:
     if not dtype.isnative or dtype.char in "gG":
         raise Unsupported(f"NumPy's dtype {dtype.str!r} has no equal in DLPack")
     return _core.canonical_dtype(dtype.name)
+
+
+# NumPy takes microseconds to name a dtype.
+_remembered_name = functools.lru_cache(typed=True)(_name_of)
 
 
 def device_name(device: Any) -> str | None:

@@ -61,7 +61,7 @@ def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
 
 def open_handle(socket: str, key: str) -> Tensor:
     def take(connection: _core.Connection) -> Tensor:
-        tensor = connection.get(key, 0, 0)[1][""]
+        tensor = connection.get(key, 0, 0)[0][""]
         connection.delete(key)  # only one opener succeeds here
         return tensor
 

@@ -3,7 +3,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from tensorpier import _core
+from tensorpier import _core, _leaving
+from tensorpier._channels import Receiver, Sender
 from tensorpier._daemon import open_connection
 from tensorpier._errors import (
     Conflict,
@@ -19,7 +20,7 @@ from tensorpier._jobs import Job, start_copies
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
 from tensorpier._tensor import Tensor, is_on
 from tensorpier._terms import terms
-from tensorpier._values import STRUCTURE_KEY, flatten, rebuild
+from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
 
 
 class Record(NamedTuple):
@@ -39,7 +40,8 @@ def connect(
     """Connects to the daemon at `socket`, else at $TPIER_SOCKET, else at a private path.
 
     If no socket is named and nobody listens, `start` starts one. `name` stands for this process in
-    the daemon's reports. `namespace` (default $TPIER_NAMESPACE) is put in front of keys.
+    the daemon's reports. `namespace` (default $TPIER_NAMESPACE) is put in front of keys and
+    channel names.
     """
     if socket is not None and not isinstance(socket, str | bytes | os.PathLike):
         raise WrongType(f"socket is a path, and not {socket!r}")
@@ -61,13 +63,15 @@ class Pier:
         return self._connection.socket
 
     def close(self) -> None:
-        """Ends every wait, and refuses later requests. Tensors stay valid."""
+        """Leaves its channels, ends every wait and refuses later requests. Tensors stay valid."""
         self._connection.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if _leaving.failure(error):
+            _leaving.close_senders(error, self._connection)
         self.close()
 
     def __repr__(self) -> str:
@@ -150,15 +154,7 @@ class Pier:
         lifetime = nanoseconds(ttl, "ttl")
         if lifetime == 0:
             raise InvalidArgument("ttl must be above 0")
-        if meta is not None and not isinstance(meta, Mapping):
-            raise WrongType(f"meta is a dict of strings, and not {type(meta).__name__}")
-        entries = dict(meta or {})
-        if STRUCTURE_KEY in entries:
-            raise InvalidArgument(f"the metadata key {STRUCTURE_KEY!r} is reserved")
-
-        leaves, structure = flatten(value)
-        if structure is not None:
-            entries[STRUCTURE_KEY] = structure
+        leaves, entries = flatten_with_meta(value, meta)
         views = self._place(leaves, copy, device_name(device))
         return self._connection.put(
             key, views, entries, writable, if_version, 0 if lifetime == FOREVER else lifetime
@@ -187,8 +183,7 @@ class Pier:
                         copies[identity] = view, self._connection.clone(view, device, None)
                     view = copies[identity][1]
             except Error as error:
-                if name:
-                    error.args = (f"tensor {name!r}: {error}",)
+                blame(error, name)
                 raise
             placed[name] = view
         return placed
@@ -224,12 +219,12 @@ class Pier:
 
     def get(self, key: str, timeout: float | None = 0) -> Any:
         """The key's value, without a copy. Waits `timeout` seconds for it, or for ever if None."""
-        _, tensors, meta = self._connection.get(key, 0, nanoseconds(timeout, "timeout"))
+        tensors, meta, _, _, _ = self._connection.get(key, 0, nanoseconds(timeout, "timeout"))
         return rebuild(tensors, meta.get(STRUCTURE_KEY))
 
     def get_record(self, key: str, newer_than: int = 0, timeout: float | None = 0) -> Record:
         """Like `get`, with the version and metadata, and only for a version above `newer_than`."""
-        version, tensors, meta = self._connection.get(
+        tensors, meta, version, _, _ = self._connection.get(
             key, newer_than, nanoseconds(timeout, "timeout")
         )
         return Record(rebuild(tensors, meta.pop(STRUCTURE_KEY, None)), version, meta)
@@ -261,6 +256,48 @@ class Pier:
     def keys(self, prefix: str = "") -> list[str]:
         """In the order of their UTF-8 bytes."""
         return self._connection.keys(prefix, False)
+
+    def sender(
+        self,
+        channel: str,
+        capacity: int | None = None,
+        durable: bool | None = None,
+        *,
+        spin: float | None = None,
+    ) -> Sender:
+        """Opens a channel for sending.
+
+        The first sender sets how many unread records block a send (by default 16), and whether
+        they outlast the channel's last end (by default not). Later ones must agree, or say nothing.
+        A wait polls for `spin` seconds before it sleeps: by default briefly, while that pays.
+        """
+        return Sender(self._connection, channel, capacity, durable, spin)
+
+    def receiver(
+        self,
+        channel: str,
+        group: str = "default",
+        keep_last: int | None = None,
+        expect_senders: int | None = 1,
+        writable: bool = False,
+        *,
+        spin: float | None = None,
+    ) -> Receiver:
+        """Joins a channel. Every group gets each record, and a group's members share them.
+
+        A group with `keep_last` sees only the newest so many, and never holds a sender up. The
+        stream ends once `expect_senders` have left and none is open, or with None never. A
+        `writable` receiver may change its records, which are copied if anyone else has them.
+        """
+        return Receiver(self._connection, channel, group, keep_last, expect_senders, writable, spin)
+
+    def delete_channel(self, channel: str, missing_ok: bool = False) -> None:
+        """Drops its unread records and closes its ends. Receivers keep what they hold."""
+        try:
+            self._connection.delete_channel(channel)
+        except NotFound:
+            if not missing_ok:
+                raise
 
     def stats(self) -> dict[str, int]:
         """The daemon's counters, as `tpier stats --json` gives them."""

@@ -1,5 +1,6 @@
 import importlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, Self, SupportsIndex
 
@@ -68,10 +69,13 @@ class Tensor(_core.View):
 
     def numpy(self) -> Any:
         """An array of the same memory, read-only if this is. bfloat16 and FP8 need ml_dtypes."""
-        numpy = importlib.import_module("numpy")
-        name = self.dtype
-        if name != "bfloat16" and not (name.startswith("float8_") and "_x" not in name):
+        numpy = sys.modules.get("numpy") or importlib.import_module("numpy")
+        try:
             return numpy.asarray(memoryview(self))
+        except ExportError:
+            name = self.dtype
+            if name != "bfloat16" and not (name.startswith("float8_") and "_x" not in name):
+                raise
         try:
             dtype = getattr(importlib.import_module("ml_dtypes"), name)
         except (ImportError, AttributeError) as error:

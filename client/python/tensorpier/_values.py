@@ -14,9 +14,45 @@ from tensorpier._errors import Error, InvalidArgument, WrongType
 STRUCTURE_KEY = "tensorpier.structure"
 _SCALARS = (str, int, float, type(None))
 
+# The types that have turned out to be leaves. Telling that anew takes a microsecond.
+_leaf_types: set[type] = set()
 
-def flatten(value: Any) -> tuple[dict[str, Any], str | None]:
-    """Gives the leaves by name, and the structure if the names do not tell it."""
+
+def flatten_with_meta(
+    value: Any, meta: Mapping[str, str] | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Gives the leaves by name, and metadata that has the structure unless the names tell it."""
+    if meta is not None and not isinstance(meta, Mapping):
+        raise WrongType(f"meta is a dict of strings, and not {type(meta).__name__}")
+    entries = dict(meta or {})
+    if STRUCTURE_KEY in entries:
+        raise InvalidArgument(f"the metadata key {STRUCTURE_KEY!r} is reserved")
+
+    leaves, structure = _flatten(value)
+    if structure is not None:
+        entries[STRUCTURE_KEY] = structure
+    return leaves, entries
+
+
+def blame(error: Error, name: str) -> None:
+    if name:
+        error.args = (f"tensor {name!r}: {error}",)
+
+
+def _is_flat(value: dict[Any, Any]) -> bool:
+    return (
+        "" not in value
+        and {*map(type, value)} <= {str}
+        and {*map(type, value.values())} <= _leaf_types
+    )
+
+
+def _flatten(value: Any) -> tuple[dict[str, Any], str | None]:
+    if type(value) in _leaf_types:
+        return {"": value}, None
+    if type(value) is dict and _is_flat(flat := value.copy()):
+        return flat, None
+
     leaves: dict[str, Any] = {}
     try:
         structure = _describe(value, (), leaves)
@@ -47,6 +83,7 @@ def _describe(node: Any, path: tuple[str, ...], leaves: dict[str, Any]) -> Any:
     if name in leaves:
         raise InvalidArgument(f"two tensors in the value would both be named {name!r}")
     leaves[name] = node
+    _leaf_types.add(type(node))
     return {"tensor": name}
 
 

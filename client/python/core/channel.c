@@ -1,0 +1,352 @@
+/* The two ends of a channel. Their callers are in _channels.py, and pass every argument. */
+#include "core.h"
+
+/* Enough for most records to need no allocation. */
+enum {
+    FEW = 32
+};
+
+struct end {
+    PyObject ob_base;
+    PyObject *connection; /* whose release would close the end */
+    tpier_sender *sender;
+    tpier_receiver *receiver;
+};
+
+static struct end *end_of(PyObject *self)
+{
+    return (struct end *)self;
+}
+
+static void dealloc(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+
+    tpier_sender_release(end_of(self)->sender);
+    tpier_receiver_release(end_of(self)->receiver);
+    Py_XDECREF(end_of(self)->connection);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *end_new(PyTypeObject *type, PyObject *connection)
+{
+    PyObject *self = PyType_GenericAlloc(type, 0);
+
+    if (self)
+        end_of(self)->connection = Py_NewRef(connection);
+    return self;
+}
+
+static PyObject *end_opened(PyObject *self, tpier_status status)
+{
+    if (failed(status))
+        Py_CLEAR(self);
+    return self;
+}
+
+static bool has_arguments(Py_ssize_t count, Py_ssize_t expected)
+{
+    if (count != expected)
+        PyErr_Format(WrongType, "%zd arguments are needed, and not %zd", expected, count);
+    return count == expected;
+}
+
+/* Gives `few` if that has room. */
+static void *scratch_new(void *few, size_t count, size_t size)
+{
+    void *scratch = count <= FEW ? few : calloc(count, size);
+
+    return scratch ? scratch : PyErr_NoMemory();
+}
+
+static void scratch_free(void *scratch, const void *few)
+{
+    if (scratch != few)
+        free(scratch);
+}
+
+/* ---- Senders */
+
+/* SendingEnd(connection, channel, capacity, durable, spin) */
+static PyObject *sender_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    tpier_sender_options options = { .size = sizeof options };
+    PyObject *connection;
+    PyObject *name;
+    PyObject *self;
+    const char *channel;
+    tpier_status status;
+    long long spin;
+    int durable;
+
+    (void)keywords;
+    if (!PyArg_ParseTuple(arguments, "O!OIiL", connection_type, &connection, &name,
+                          &options.capacity, &durable, &spin) ||
+        !read_text(name, "a channel's name", &channel) || !(self = end_new(type, connection)))
+        return NULL;
+    options.durable = (enum tpier_durability)durable;
+    options.spin = spin;
+    WITHOUT_GIL(status, tpier_sender_open(connection_of(connection), channel, &options,
+                                          &end_of(self)->sender));
+    return end_opened(self, status);
+}
+
+static bool read_specs(PyObject *given, size_t count, struct dims *shapes, tpier_tensor_spec *specs)
+{
+    for (size_t i = 0; i < count; i++) {
+        specs[i].dtype = (DLDataType){ 0 };
+        if (!read_dims(PyTuple_GetItem(given, 2 * (Py_ssize_t)i), "an extent", &shapes[i]) ||
+            !read_dtype(PyTuple_GetItem(given, 2 * (Py_ssize_t)i + 1), &specs[i].dtype))
+            return false;
+        specs[i].ndim = shapes[i].count;
+        specs[i].shape = shapes[i].values;
+    }
+    return true;
+}
+
+/* Takes the tensors, on failure too. */
+static PyObject *tuple_of_views(PyObject *connection, tpier_tensor **tensors, size_t count)
+{
+    PyObject *views = PyErr_Occurred() ? NULL : PyTuple_New((Py_ssize_t)count);
+
+    for (size_t i = 0; i < count; i++) {
+        PyObject *view = views ? view_new(tensor_type, tensors[i], connection) : NULL;
+
+        if (!views)
+            tpier_tensor_release(tensors[i]);
+        else if (!view || PyTuple_SetItem(views, (Py_ssize_t)i, view) < 0)
+            Py_CLEAR(views);
+    }
+    return views;
+}
+
+/* reserve((shape, dtype, shape, dtype, ...), device, timeout) */
+static PyObject *reserve(PyObject *self, PyObject *const *arguments, Py_ssize_t n_arguments)
+{
+    tpier_reserve_options options = { .size = sizeof options };
+    struct dims few_shapes[FEW];
+    tpier_tensor_spec few_specs[FEW];
+    tpier_tensor *few_tensors[FEW];
+    PyObject *result = NULL;
+    tpier_status status;
+    int64_t timeout;
+
+    if (!has_arguments(n_arguments, 3) || PyTuple_Size(arguments[0]) < 0 ||
+        !read_device(arguments[1], &options.device) ||
+        !read_integer(arguments[2], "timeout", &timeout))
+        return NULL;
+
+    const size_t count = (size_t)PyTuple_Size(arguments[0]) / 2;
+    struct dims *shapes = scratch_new(few_shapes, count, sizeof *shapes);
+    tpier_tensor_spec *specs = scratch_new(few_specs, count, sizeof *specs);
+    tpier_tensor **tensors = scratch_new(few_tensors, count, sizeof(tpier_tensor *));
+    if (shapes && specs && tensors && read_specs(arguments[0], count, shapes, specs)) {
+        WITHOUT_GIL(status, tpier_sender_reserve(end_of(self)->sender, specs, count, &options,
+                                                 timeout, tensors));
+        if (status)
+            failed(status);
+        else
+            result = tuple_of_views(end_of(self)->connection, tensors, count);
+    }
+    scratch_free(shapes, few_shapes);
+    scratch_free(specs, few_specs);
+    scratch_free(tensors, few_tensors);
+    return result;
+}
+
+static PyObject *send_tensors(PyObject *self, const tpier_named_tensor *tensors, size_t count,
+                              const tpier_send_options *options, int64_t timeout)
+{
+    tpier_status status;
+
+    WITHOUT_GIL(status, tpier_sender_send(end_of(self)->sender, tensors, count, options, timeout));
+    return failed(status) ? NULL : Py_NewRef(Py_None);
+}
+
+/* send_one(view, timeout) */
+static PyObject *send_one(PyObject *self, PyObject *const *arguments, Py_ssize_t n_arguments)
+{
+    tpier_named_tensor only = { .name = "" };
+    int64_t timeout;
+
+    if (!has_arguments(n_arguments, 2) || !read_integer(arguments[1], "timeout", &timeout) ||
+        !(only.tensor = view_tensor(arguments[0])))
+        return NULL;
+
+    PyObject *result = send_tensors(self, &only, 1, NULL, timeout);
+    tpier_tensor_release(only.tensor);
+    return result;
+}
+
+/* send({name: view}, {key: value}, copy, device, timeout). No other thread has the two dicts. */
+static PyObject *send_record(PyObject *self, PyObject *arguments)
+{
+    tpier_send_options options = { .size = sizeof options };
+    struct contents contents;
+    PyObject *given[3];
+    long long timeout;
+    int copy;
+
+    if (!PyArg_ParseTuple(arguments, "O!O!iOL", &PyDict_Type, &given[0], &PyDict_Type, &given[1],
+                          &copy, &given[2], &timeout) ||
+        !read_device(given[2], &options.device) || !contents_init(&contents, given[0], given[1]))
+        return NULL;
+    options.meta = contents.meta;
+    options.n_meta = contents.n_meta;
+    options.copy = (enum tpier_copy_policy)copy;
+
+    PyObject *result = send_tensors(self, contents.tensors, contents.n_tensors, &options, timeout);
+    contents_deinit(&contents);
+    return result;
+}
+
+/* wait_for_groups(count, timeout) */
+static PyObject *wait_for_groups(PyObject *self, PyObject *arguments)
+{
+    tpier_status status;
+    long long timeout;
+    unsigned count;
+
+    if (!PyArg_ParseTuple(arguments, "IL", &count, &timeout))
+        return NULL;
+    WITHOUT_GIL(status, tpier_sender_wait_for_groups(end_of(self)->sender, count, timeout));
+    return failed(status) ? NULL : Py_NewRef(Py_None);
+}
+
+/* close(error), for either kind of end. */
+static PyObject *close_end(PyObject *self, PyObject *given)
+{
+    const char *error = NULL;
+
+    if (given != Py_None && !read_text(given, "error", &error))
+        return NULL;
+
+    PyThreadState *thread = PyEval_SaveThread();
+    tpier_sender_close(end_of(self)->sender, error);
+    tpier_receiver_close(end_of(self)->receiver);
+    PyEval_RestoreThread(thread);
+    return failed(TPIER_OK) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef sender_methods[] = {
+    { "close", close_end, METH_O, NULL },
+    { "reserve", METHOD(reserve), METH_FASTCALL, NULL },
+    { "send", send_record, METH_VARARGS, NULL },
+    { "send_one", METHOD(send_one), METH_FASTCALL, NULL },
+    { "wait_for_groups", wait_for_groups, METH_VARARGS, NULL },
+    { 0 },
+};
+
+PyType_Spec sending_end_spec = {
+    .name = "tensorpier._core.SendingEnd",
+    .basicsize = sizeof(struct end),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
+    .slots =
+        (PyType_Slot[]){
+            { Py_tp_new, sender_new },
+            { Py_tp_dealloc, dealloc },
+            { Py_tp_methods, sender_methods },
+            { 0 },
+        },
+};
+
+/* ---- Receivers */
+
+/* ReceivingEnd(connection, channel, group, keep_last, expect_senders, writable, spin) */
+static PyObject *receiver_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    tpier_receiver_options options = { .size = sizeof options };
+    PyObject *connection;
+    PyObject *names[2];
+    PyObject *self;
+    const char *channel;
+    tpier_status status;
+    long long spin;
+    int writable;
+
+    (void)keywords;
+    if (!PyArg_ParseTuple(arguments, "O!OOIIpL", connection_type, &connection, &names[0], &names[1],
+                          &options.keep_last, &options.expect_senders, &writable, &spin) ||
+        !read_text(names[0], "a channel's name", &channel) ||
+        !read_text(names[1], "a group's name", &options.group) ||
+        !(self = end_new(type, connection)))
+        return NULL;
+    options.writable = writable;
+    options.spin = spin;
+    WITHOUT_GIL(status, tpier_receiver_open(connection_of(connection), channel, &options,
+                                            &end_of(self)->receiver));
+    return end_opened(self, status);
+}
+
+/* recv(timeout): a lone tensor without metadata as itself, and any other record as a tuple. */
+static PyObject *recv_one(PyObject *self, PyObject *given)
+{
+    tpier_record *record = NULL;
+    PyObject *result = NULL;
+    tpier_status status;
+    int64_t timeout;
+
+    if (!read_integer(given, "timeout", &timeout))
+        return NULL;
+    WITHOUT_GIL(status, tpier_receiver_recv(end_of(self)->receiver, timeout, &record));
+
+    const tpier_record_info *info = failed(status) ? NULL : tpier_record_describe(record);
+    if (info && info->n_tensors == 1 && !info->n_meta && !*info->tensors[0].name)
+        result = view_new(tensor_type, tpier_tensor_retain(info->tensors[0].tensor),
+                          end_of(self)->connection);
+    else if (info)
+        result = record_unpack(end_of(self)->connection, info);
+    tpier_record_release(record);
+    return result;
+}
+
+/* recv_many(most, timeout, window) */
+static PyObject *recv_many(PyObject *self, PyObject *arguments)
+{
+    tpier_record *few[FEW];
+    tpier_record **records;
+    size_t count = 0;
+    tpier_status status;
+    long long timeout;
+    long long window;
+    unsigned most;
+
+    if (!PyArg_ParseTuple(arguments, "ILL", &most, &timeout, &window) ||
+        !(records = scratch_new(few, most, sizeof(tpier_record *))))
+        return NULL;
+    WITHOUT_GIL(status, tpier_receiver_recv_many(end_of(self)->receiver, most, timeout, window,
+                                                 records, &count));
+
+    PyObject *list = failed(status) ? NULL : PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; i < count; i++) {
+        const tpier_record_info *info = tpier_record_describe(records[i]);
+        PyObject *item = list ? record_unpack(end_of(self)->connection, info) : NULL;
+
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0)
+            Py_CLEAR(list);
+        tpier_record_release(records[i]);
+    }
+    scratch_free(records, few);
+    return list;
+}
+
+static PyMethodDef receiver_methods[] = {
+    { "close", close_end, METH_O, NULL },
+    { "recv", recv_one, METH_O, NULL },
+    { "recv_many", recv_many, METH_VARARGS, NULL },
+    { 0 },
+};
+
+PyType_Spec receiving_end_spec = {
+    .name = "tensorpier._core.ReceivingEnd",
+    .basicsize = sizeof(struct end),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
+    .slots =
+        (PyType_Slot[]){
+            { Py_tp_new, receiver_new },
+            { Py_tp_dealloc, dealloc },
+            { Py_tp_methods, receiver_methods },
+            { 0 },
+        },
+};

@@ -1,0 +1,252 @@
+"""The two ends of a channel. A lone tensor takes the shortest way through each method."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any, Self, overload
+
+from tensorpier import _core, _leaving
+from tensorpier._errors import EndOfStream, Error, InvalidArgument, WrongType
+from tensorpier._inputs import source_view
+from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
+from tensorpier._tensor import Tensor
+from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
+
+# As in tpier.h.
+_ENDLESS = 2**32 - 1
+_NO_SPIN = -1
+_DURABILITY = {None: 0, False: 1, True: 2}
+_COPY_POLICIES = {None: 0, True: 1, False: 2}
+
+_MOST_AT_ONCE = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class ChannelRecord:
+    """One record of a channel."""
+
+    value: Any
+    meta: dict[str, str]
+    sequence: int
+    """Its place in the channel, from 0."""
+    dropped: int
+    """How many records a `keep_last` group has missed since its last."""
+
+
+def _count(value: Any, what: str, least: int = 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise WrongType(f"{what} is an integer, and not {value!r}") from None
+    if not least <= number < _ENDLESS:
+        raise InvalidArgument(f"{what} cannot be {number}")
+    return number
+
+
+def _spin(seconds: float | None) -> int:
+    if seconds is None:
+        return 0
+    time = nanoseconds(seconds, "spin")
+    return 2**63 - 1 if time == FOREVER else time or _NO_SPIN
+
+
+def _optional_flag(value: object) -> bool | None:
+    return None if value is None else bool(value)
+
+
+class _End:
+    __slots__ = ("__weakref__", "_channel")
+    _channel: str
+
+    @property
+    def channel(self) -> str:
+        return self._channel
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._channel!r})"
+
+    def __reduce__(self) -> Any:
+        raise WrongType(f"a {type(self).__name__} cannot be pickled; open one in each process")
+
+
+class Sender(_End):
+    """The sending end of a channel, made by `Pier.sender()`."""
+
+    __slots__ = ("_end",)
+
+    def __init__(
+        self,
+        connection: _core.Connection,
+        channel: str,
+        capacity: int | None,
+        durable: bool | None,
+        spin: float | None,
+    ) -> None:
+        self._channel = channel
+        self._end = _core.SendingEnd(
+            connection,
+            channel,
+            0 if capacity is None else _count(capacity, "capacity"),
+            _DURABILITY[_optional_flag(durable)],
+            _spin(spin),
+        )
+        _leaving.watch(self, connection)
+
+    @overload
+    def reserve(
+        self,
+        shape: Mapping[str, tuple[Dims, Any]],
+        *,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> dict[str, Tensor]: ...
+
+    @overload
+    def reserve(
+        self, shape: Dims, dtype: Any = "float32", device: Any = None, timeout: float | None = None
+    ) -> Tensor: ...
+
+    def reserve(
+        self, shape: Any, dtype: Any = "float32", device: Any = None, timeout: float | None = None
+    ) -> Any:
+        """A tensor to fill in place and then send; or, for {name: (shape, dtype)}, a dict of them.
+
+        They may show earlier records. It waits only if the store is full, and this channel's
+        records are to make room.
+        """
+        wait = FOREVER if timeout is None else nanoseconds(timeout, "timeout")
+        if device is not None:
+            device = device_name(device)
+        if type(shape) is not tuple:
+            if isinstance(shape, Mapping):
+                return dict(zip(shape, self._end.reserve(_specs(shape), device, wait), strict=True))
+            shape = dims(shape)
+        name = dtype if type(dtype) is str else dtype_name(dtype)
+        return self._end.reserve((shape, name), device, wait)[0]
+
+    def send(
+        self,
+        value: Any,
+        timeout: float | None = None,
+        *,
+        meta: Mapping[str, str] | None = None,
+        copy: bool | None = None,
+        device: Any = None,
+    ) -> None:
+        """Sends a value, whole or not at all. Waits while the channel is full.
+
+        It uses up the reservations in the value, which become read-only. Whatever else lies in the
+        daemon's memory is shared as it is, and the rest is copied once. `copy=True` snapshots
+        everything, and `copy=False` raises rather than copy.
+        """
+        wait = FOREVER if timeout is None else nanoseconds(timeout, "timeout")
+        if type(value) is Tensor and meta is None and copy is None and device is None:
+            self._end.send_one(value, wait)
+            return
+
+        views, entries = flatten_with_meta(value, meta)
+        for name, leaf in views.items():
+            if type(leaf) is not Tensor:
+                try:
+                    views[name] = source_view(leaf)
+                except Error as error:
+                    blame(error, name)
+                    raise
+        policy = _COPY_POLICIES[_optional_flag(copy)]
+        self._end.send(views, entries, policy, device_name(device), wait)
+
+    def wait_for_groups(self, count: int = 1, timeout: float | None = None) -> None:
+        """Waits until so many groups have joined, so that none of them misses the first record."""
+        self._end.wait_for_groups(_count(count, "count", 0), nanoseconds(timeout, "timeout"))
+
+    def close(self, error: BaseException | str | None = None) -> None:
+        """Leaves the channel. With an `error`, its stream ends in `PeerDied`, which quotes that."""
+        self._end.close(None if error is None else _leaving.cause_of(error))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(_leaving.failure(error))
+
+
+def _specs(shapes: Mapping[Any, Any]) -> tuple[Any, ...]:
+    specs: list[Any] = []
+    for name, spec in shapes.items():
+        if not isinstance(spec, tuple | list) or len(spec) != 2 or isinstance(spec[1], int):
+            raise WrongType(f"tensor {name!r} needs a (shape, dtype), and not {spec!r}")
+        shape, dtype = spec
+        specs += dims(shape), dtype if type(dtype) is str else dtype_name(dtype)
+    return tuple(specs)
+
+
+class Receiver(_End):
+    """The receiving end of a channel, made by `Pier.receiver()`. Iterating gives its values."""
+
+    __slots__ = ("_end",)
+
+    def __init__(
+        self,
+        connection: _core.Connection,
+        channel: str,
+        group: str,
+        keep_last: int | None,
+        expect_senders: int | None,
+        writable: bool,
+        spin: float | None,
+    ) -> None:
+        self._channel = channel
+        self._end = _core.ReceivingEnd(
+            connection,
+            channel,
+            group,
+            0 if keep_last is None else _count(keep_last, "keep_last"),
+            _ENDLESS if expect_senders is None else _count(expect_senders, "expect_senders"),
+            writable,
+            _spin(spin),
+        )
+
+    def recv(self, timeout: float | None = None) -> Any:
+        """The group's next value, without a copy.
+
+        Once the channel is drained and its senders have left, it raises `EOFError`, or `PeerDied`
+        if one of them failed.
+        """
+        record = self._end.recv(FOREVER if timeout is None else nanoseconds(timeout, "timeout"))
+        if isinstance(record, tuple):
+            return rebuild(record[0], record[1].get(STRUCTURE_KEY))
+        return record
+
+    def recv_record(self, timeout: float | None = None) -> ChannelRecord:
+        """Like `recv`, with the metadata, the sequence number and the count of drops."""
+        return self.recv_many(1, timeout, 0)[0]
+
+    def recv_many(
+        self, count: int, timeout: float | None = None, window: float | None = 0.002
+    ) -> list[ChannelRecord]:
+        """Waits `timeout` for one record, and then up to `window` seconds for `count` in all."""
+        records = self._end.recv_many(
+            min(_count(count, "count"), _MOST_AT_ONCE),
+            nanoseconds(timeout, "timeout"),
+            nanoseconds(window, "window"),
+        )
+        return [
+            ChannelRecord(rebuild(tensors, meta.pop(STRUCTURE_KEY, None)), meta, sequence, dropped)
+            for tensors, meta, _, sequence, dropped in records
+        ]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.recv()
+        except EndOfStream:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Leaves the group. Values that were received stay valid."""
+        self._end.close(None)
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,150 @@
+"""Channels between interpreters, which exit, crash and are interrupted."""
+
+import multiprocessing
+import os
+import select
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorpier as tp
+from harness import PATIENCE_S
+from isolation import run_python
+
+
+def produce(number, count):
+    with tp.connect() as pier, pier.sender("work", capacity=4) as tx:
+        tx.wait_for_groups(2, timeout=PATIENCE_S)
+        for i in range(count):
+            t = tx.reserve((1 + i % 7, 100), "int32")
+            t.numpy()[:] = number * count + i
+            tx.send(t)
+
+
+def square(ready):
+    with tp.connect() as pier, pier.sender("results") as tx:
+        rx = pier.receiver("work", group="workers", expect_senders=2, writable=True)
+        ready.wait(PATIENCE_S)
+        for t in rx:
+            t.numpy()[:] **= 2
+            tx.send(t)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pipeline_shares_its_work_and_ends_by_itself(pier, method):
+    context = multiprocessing.get_context(method)
+    ready = context.Barrier(3)
+    stages = [context.Process(target=produce, args=[n, 150]) for n in range(2)]
+    stages += [context.Process(target=square, args=[ready]) for _ in range(2)]
+    results = pier.receiver("results", expect_senders=2)
+    for stage in stages:
+        stage.start()
+    ready.wait(PATIENCE_S)
+    audit = pier.receiver("work", group="audit", keep_last=300, expect_senders=2)
+
+    assert sorted(np.unique(t).item() for t in results) == [i * i for i in range(300)]
+    seen = [np.unique(t).item() for t in audit]
+    assert [[i for i in seen if i // 150 == n] for n in range(2)] == [
+        list(range(150)),
+        list(range(150, 300)),
+    ]
+    for stage in stages:
+        stage.join(PATIENCE_S)
+        assert stage.exitcode == 0
+
+
+ENDINGS = {
+    "pass": None,
+    "sys.exit(0)": None,
+    "with tx: sys.exit()": None,
+    "with tx: sys.exit(3)": "failed: SystemExit: 3",
+    "1 / 0": "failed: ZeroDivisionError: division by zero",
+    "os._exit(0)": "died",
+    "os.kill(os.getpid(), 9)": "died",
+}
+
+
+def assert_ends(pier, pid, cause):
+    with pier.receiver("c") as rx:
+        assert rx.recv(timeout=PATIENCE_S).tobytes() == b"last words"
+        kind, text = (tp.PeerDied, rf"\(pid {pid}\) {cause}") if cause else (EOFError, "ended")
+        with pytest.raises(kind, match=text):
+            rx.recv(timeout=PATIENCE_S)
+
+
+@pytest.mark.parametrize(("ending", "cause"), ENDINGS.items())
+def test_receivers_learn_how_a_program_ended(pier, ending, cause):
+    script = (
+        "import os, sys, tensorpier as tp; tx = tp.connect().sender('c'); tx.send(b'last words')"
+    )
+    process = subprocess.Popen(
+        [sys.executable, "-c", f"{script}\n{ending}"], stderr=subprocess.DEVNULL
+    )
+    process.wait(PATIENCE_S)
+    assert_ends(pier, process.pid, cause)
+
+
+def leave_a_sender_open(fail):
+    global _sender
+    _sender = tp.connect().sender("c")
+    _sender.send(b"last words")
+    if fail:
+        raise OSError("no camera")
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("fail", [False, True])
+def test_receivers_learn_how_a_multiprocessing_child_ended(pier, fail):
+    process = multiprocessing.get_context("fork").Process(target=leave_a_sender_open, args=[fail])
+    process.start()
+    process.join(PATIENCE_S)
+    assert_ends(pier, process.pid, "(died|failed: OSError: no camera)" if fail else None)
+
+
+def test_ctrl_c_ends_a_wait_and_consumes_nothing(pier):
+    script = """
+        import signal, tensorpier as tp
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        pier = tp.connect()
+        tx, rx = pier.sender("c", capacity=1), pier.receiver("c")
+
+        def interrupt(call):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            try:
+                call()
+            except KeyboardInterrupt:
+                return
+            raise AssertionError("it returned")
+
+        interrupt(rx.recv)
+        interrupt(lambda: tx.wait_for_groups(2))
+        tx.send(1)
+        t = tx.reserve(())
+        interrupt(lambda: tx.send(t))
+        interrupt(lambda: rx.recv_many(2, window=None))
+        tx.send(t)
+        print(rx.recv(), rx.recv().shape)
+    """
+    assert run_python(script) == "1 ()\n"
+
+
+def test_ends_raise_once_the_daemon_has_died_and_the_channel_is_drained():
+    pier = tp.connect()
+    tx, rx = pier.sender("c"), tp.connect().receiver("c")
+    for i in range(3):
+        tx.send(np.full(4, i))
+    daemon = os.pidfd_open(pier.stats()["pid"])
+    signal.pidfd_send_signal(daemon, signal.SIGKILL)
+    select.select([daemon], [], [], PATIENCE_S)
+    os.close(daemon)
+
+    with pytest.raises(tp.Disconnected, match="daemon has gone"):
+        tx.send(np.zeros(4))
+    assert [rx.recv().numpy()[0] for _ in range(3)] == [0, 1, 2]
+    with pytest.raises(tp.Disconnected, match="daemon has gone"):
+        rx.recv()
+    tx.close()
+    rx.close()

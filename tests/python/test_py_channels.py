@@ -1,0 +1,254 @@
+"""Channels within one process: values, options and errors."""
+
+import gc
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import tensorpier as tp
+from harness import PATIENCE_S
+
+
+@pytest.fixture
+def tx(pier):
+    with pier.sender("c") as sender:
+        yield sender
+
+
+@pytest.fixture
+def rx(pier):
+    with pier.receiver("c") as receiver:
+        yield receiver
+
+
+def test_a_reservation_is_filled_in_place_and_used_up(pier, tx, rx):
+    t = tx.reserve((2, 3), np.int16)
+    row = t[0]
+    t.numpy()[...] = [[1, 2, 3], [4, 5, 6]]
+    tx.send(t[:, ::-1])
+
+    received = rx.recv(timeout=0)
+    assert (received.readonly, received.dtype, received.strides) == (True, "int16", (3, -1))
+    assert received.numpy().tolist() == [[3, 2, 1], [6, 5, 4]]
+    received.release()
+    assert t.readonly
+    assert row.numpy().tolist() == [1, 2, 3]
+    for use in [tx.send, lambda x: tx.send({"x": x.numpy()}), lambda x: pier.put("k", x)]:
+        with pytest.raises(ValueError, match="sent already"):
+            use(row)
+    with pytest.raises(tp.ReadOnly):
+        row[0] = 9
+    tx.send(row, copy=True)
+    assert rx.recv(timeout=0).numpy().tolist() == [1, 2, 3]
+    assert pier.stats()["copies"] == 0
+
+
+@pytest.mark.parametrize("count", [0, 2, 100])
+def test_a_dict_is_reserved_at_once(tx, rx, count):
+    batch = tx.reserve({f"t{i}": ([i], "int32") for i in range(count)})
+    for i, t in enumerate(batch.values()):
+        t.numpy()[:] = i
+    tx.send(batch, meta={"step": "7"})
+
+    record = rx.recv_record(timeout=0)
+    assert (record.meta, record.sequence, record.dropped) == ({"step": "7"}, 0, 0)
+    assert {name: t.numpy().tolist() for name, t in record.value.items()} == {
+        f"t{i}": [i] * i for i in range(count)
+    }
+
+
+def test_values_keep_their_structure(tx, rx):
+    x = np.arange(12.0).reshape(3, 4)
+    for _ in range(2):  # the second time, the types of its leaves are known
+        tx.send({"a": [x.T, (1, None)], 3: {"": b"hi"}, "text": "é\0\ud800"})
+        value = rx.recv(timeout=0)
+        assert np.array_equal(value["a"][0], x.T)
+        assert (value["a"][1], value["text"]) == ((1, None), "é\0\ud800")
+        assert value[3][""].tobytes() == b"hi"
+        for shape in [{"": x}, {1: x}, {"x": x}, [x], (x,)]:
+            tx.send(shape)
+            value = rx.recv(timeout=0)
+            assert type(value) is type(shape)
+            assert not isinstance(shape, dict) or list(value) == list(shape)
+        for plain in [None, 5, "five", {}, [], ()]:
+            tx.send(plain)
+            assert rx.recv(timeout=0) == plain
+
+
+def test_what_is_shared_is_not_copied(pier, tx, rx):
+    shared = pier.zeros(4, "int8")
+    private = np.zeros(4, "int8")
+    tx.send([shared.numpy()[::2], private])
+    tx.send(shared, copy=True)
+    with pytest.raises(BufferError, match="tensor '1'"):
+        tx.send([shared, private], copy=False)
+    shared[...] = private[:] = 1
+
+    first = rx.recv(timeout=0)
+    assert [t.numpy().tolist() for t in [*first, rx.recv(timeout=0)]] == [[1, 1], [0] * 4, [0] * 4]
+    with pier.sender("onward") as onward, pier.receiver("onward") as last:
+        onward.send(first[1].numpy(), copy=False)
+        assert last.recv(timeout=0).data_ptr == first[1].data_ptr
+
+
+def test_torch_tensors_go_both_ways(pier, tx, torch):
+    with pier.receiver("c", writable=True) as rx:
+        reserved = tx.reserve(3, torch.bfloat16)
+        reserved.torch().fill_(2)
+        tx.send({"r": reserved.torch(), "p": torch.ones(2, 2, requires_grad=True).T}, timeout=0)
+        value = rx.recv(timeout=0)
+        assert value["r"].torch().add_(1).tolist() == [3, 3, 3]
+        assert value["p"].torch().tolist() == [[1, 1], [1, 1]]
+        assert pier.stats()["copies"] == 0
+
+
+def test_tensors_go_to_and_from_a_gpu(pier, gpu):
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+        reserved = tx.reserve(5, "int32", device=gpu)
+        reserved[...] = np.arange(5)
+        tx.send({"image": reserved, "label": np.int8(3)})
+        tx.send(np.arange(5), device=gpu)
+        value, moved = rx.recv(timeout=0), rx.recv(timeout=0)
+        assert [t.device for t in [*value.values(), moved]] == [gpu, "cpu", gpu]
+        assert (value["image"] == moved).all()
+
+
+def test_keep_last_counts_what_it_drops(pier, tx):
+    with pier.receiver("c", keep_last=2) as rx:
+        for i in range(100):
+            tx.send(i, timeout=0)
+        records = rx.recv_many(32, window=0)
+    assert [(r.value, r.sequence, r.dropped) for r in records] == [(98, 98, 98), (99, 99, 0)]
+
+
+def test_iteration_ends_with_the_stream(pier, rx):
+    with pier.sender("c") as tx:
+        tx.wait_for_groups(1, timeout=0)
+        tx.send(1)
+        tx.send(2)
+    assert list(rx) == [1, 2]
+    for receive in [rx.recv, rx.recv_record, lambda: rx.recv_many(2)]:
+        with pytest.raises(EOFError, match="has ended"):
+            receive()
+
+
+@pytest.mark.parametrize("through_pier", [False, True])
+def test_an_exception_in_a_with_block_reaches_the_receiver(pier, rx, through_pier):
+    other = tp.connect(name="decoder")
+    tx = other.sender("c")
+    tx.send(1)
+    with pytest.raises(KeyError), other if through_pier else tx:
+        raise KeyError("no\0frame\udc80" + "é" * 2000)
+
+    assert next(rx) == 1
+    with pytest.raises(tp.PeerDied, match=r"'decoder' \(pid \d+\) failed: KeyError: .no.*é$"):
+        next(rx)
+
+
+def test_ends_keep_their_connection_and_go_with_their_last_reference(pier):
+    tx, rx = tp.connect().sender("c"), tp.connect().receiver("c")
+    gc.collect()
+    tx.send(np.arange(3))
+    del tx
+    (kept,) = rx
+    del rx
+    assert kept.numpy().tolist() == [0, 1, 2]
+
+
+def test_a_namespace_has_channels_of_its_own(pier, rx):
+    with tp.connect(namespace="job") as job, job.sender("c") as tx, pier.receiver("job/c") as same:
+        tx.send(1)
+        assert same.recv(timeout=0) == 1
+    with pytest.raises(TimeoutError):
+        rx.recv(timeout=0)
+
+
+def test_a_durable_channel_stays_until_it_is_deleted(pier, tpier):
+    for name in "abc":
+        with pier.sender(name, durable=True) as tx, pier.receiver(name):
+            tx.send(np.ones(3))
+    assert pier.stats()["channels"] == 3
+    pier.delete_channel("a")
+    pier.delete_channel("a", missing_ok=True)
+    with pytest.raises(KeyError, match="no channel 'a'"):
+        pier.delete_channel("a")
+    tpier.ok("rm", "--channel", "b", "c")
+    assert pier.stats().items() >= {"channels": 0, "records_discarded": 3, "blocks": 0}.items()
+
+
+@pytest.mark.parametrize("closed", ["end", "pier"])
+def test_closing_ends_the_waits_of_other_threads(pier, closed):
+    tx, rx = pier.sender("full", capacity=1), pier.receiver("empty")
+    tx.send(0)
+    errors = []
+
+    def wait(call):
+        with pytest.raises(tp.Closed) as caught:
+            call()
+        errors.append(caught.value)
+
+    calls = [rx.recv, lambda: tx.send(1), lambda: tx.wait_for_groups(1)]
+    threads = [threading.Thread(target=wait, args=[call]) for call in calls]
+    for thread in threads:
+        thread.start()
+    threads[0].join(0.02)
+    for thing in [pier] if closed == "pier" else [tx, rx]:
+        thing.close()
+    for thread in threads:
+        thread.join(PATIENCE_S)
+    assert len(errors) == 3
+
+
+# Each call gets a pier, and the two ends of a full channel.
+MISTAKES = [
+    (lambda p, tx, rx: p.sender("c", capacity=3), ValueError, "capacity 2, not 3"),
+    (lambda p, tx, rx: p.sender("c", durable=True), ValueError, "not durable"),
+    (lambda p, tx, rx: p.sender("d", capacity=0), ValueError, "capacity"),
+    (lambda p, tx, rx: p.sender("d", capacity=2**32 + 2), ValueError, "capacity"),
+    (lambda p, tx, rx: p.sender("d", capacity=2**21), ValueError, "limit of 1048576"),
+    (lambda p, tx, rx: p.sender("d", capacity=1.5), TypeError, "capacity"),
+    (lambda p, tx, rx: p.sender("d", spin=-1), ValueError, "spin"),
+    (lambda p, tx, rx: p.sender(""), ValueError, "empty"),
+    (lambda p, tx, rx: p.sender(b"d"), TypeError, "name"),
+    (lambda p, tx, rx: p.sender("d" * 1025), ValueError, "1024"),
+    (lambda p, tx, rx: p.receiver("c", keep_last=1), ValueError, "no keep_last"),
+    (lambda p, tx, rx: p.receiver("c", keep_last=0), ValueError, "keep_last"),
+    (lambda p, tx, rx: p.receiver("c", expect_senders=0), ValueError, "expect_senders"),
+    (lambda p, tx, rx: p.receiver("c", group="a\0"), ValueError, "NUL"),
+    (lambda p, tx, rx: tx.reserve(-1), ValueError, "negative"),
+    (lambda p, tx, rx: tx.reserve(2**40, "uint8"), MemoryError, "limit"),
+    (lambda p, tx, rx: tx.reserve(1, "float33"), ValueError, "float33"),
+    (lambda p, tx, rx: tx.reserve(1, None), TypeError, "dtype"),
+    (lambda p, tx, rx: tx.reserve(1, []), TypeError, "dtype"),
+    (lambda p, tx, rx: tx.reserve({"x": (2, 3)}), TypeError, r"'x' needs a \(shape, dtype\)"),
+    (lambda p, tx, rx: tx.reserve(1, device="tpu"), ValueError, "tpu"),
+    (lambda p, tx, rx: tx.send(2, timeout=0), TimeoutError, "full"),
+    (lambda p, tx, rx: tx.send(np.ones(1), 0.01), TimeoutError, "full"),
+    (lambda p, tx, rx: tx.send(2, timeout=-1), ValueError, "timeout"),
+    (lambda p, tx, rx: tx.send({"x": object()}), TypeError, "tensor 'x': object"),
+    (lambda p, tx, rx: tx.send(2, meta={"k": 1}), TypeError, "metadata value"),
+    (lambda p, tx, rx: tx.send(2, meta={"k": "x" * 2**24}), ValueError, "16 MiB"),
+    (lambda p, tx, rx: tx.send({"x" * 1025: b""}), ValueError, "1024"),
+    (lambda p, tx, rx: tx.wait_for_groups(2, timeout=0), TimeoutError, "1 of 2"),
+    (lambda p, tx, rx: tx.wait_for_groups(65), ValueError, "64"),
+    (lambda p, tx, rx: rx.recv(timeout="1"), TypeError, "timeout"),
+    (lambda p, tx, rx: rx.recv_many(0), ValueError, "count"),
+    (lambda p, tx, rx: rx.recv_many(1, window=-1), ValueError, "window"),
+    (lambda p, tx, rx: pickle.dumps(rx), TypeError, "cannot be pickled"),
+]
+
+
+def test_mistakes_are_named_and_lose_nothing(pier):
+    with pier.sender("c", capacity=2) as tx, pier.receiver("c") as rx:
+        tx.send(0)
+        tx.send(1)
+        for call, kind, text in MISTAKES:
+            with pytest.raises(kind, match=text) as caught:
+                call(pier, tx, rx)
+            assert isinstance(caught.value, tp.Error), text
+        tx.close()
+        with pytest.raises(ValueError, match="sender on channel 'c' was closed"):
+            tx.send(2)
+        assert list(rx) == [0, 1]
+    assert pier.stats().items() >= {"channels": 0, "host_bytes_used": 0}.items()
