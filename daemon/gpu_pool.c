@@ -247,6 +247,13 @@ static void serve(struct allocation *allocation)
     if (!status)
         status =
             pool_cut_block(&pool->pool, heap_for(allocation), allocation->size, &allocation->block);
+
+    /* Before refusing to grow: slots that channels only keep for reuse may be in the way. */
+    if (!status && !allocation->block && !growth_for(pool, allocation)) {
+        pool->pool.memory->reclaim(pool->pool.memory);
+        status =
+            pool_cut_block(&pool->pool, heap_for(allocation), allocation->size, &allocation->block);
+    }
     if (!status && !allocation->block) {
         status = make_room(pool, allocation);
         if (!status)

@@ -39,7 +39,7 @@ tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why
 
 static bool has_room(struct pool *pool, uint64_t size)
 {
-    if (size > pool->limit - pool->used)
+    if (size > pool->limit - pool->used && size <= pool->limit)
         pool->memory->reclaim(pool->memory);
     return size <= pool->limit - pool->used;
 }

@@ -39,14 +39,16 @@ support = static_library(
   'support', 'support/channels.c', 'support/daemon.c', 'support/places.c', 'support/raw.c',
   dependencies: system_support,
 )
+link_args = {'channel_costs': '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray'}
 foreach name : [
   'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
   'memory', 'views', 'copy_many', 'copy_frames', 'jobs', 'channels', 'channel_lifetimes',
+  'channel_kills', 'channel_scribbles', 'channel_threads', 'channel_costs', 'channel_gpu',
 ]
   test(
     name,
     executable('test_' + name, 'system/test_@0@.c'.format(name), link_with: support,
-               dependencies: system_support),
+               link_args: link_args.get(name, []), dependencies: system_support),
     depends: test_needs,
     suite: 'system',
     kwargs: tap,

@@ -80,12 +80,12 @@ struct message raw_receive(struct raw *raw)
             ck_assert_int_gt(inbox_receive(&raw->inbox, raw->socket, 0), 0);
         }
         assert_ok(message_decode(&header, body, &message));
-        if (message.type == MSG_HOST_SEGMENT) {
+        if (header.fds) {
             fd_close(&raw->segment_fd);
             ck_assert(inbox_take_fd(&raw->inbox, &raw->segment_fd));
-        } else if (message.type != MSG_CUDA_SEGMENT && message.type != MSG_SEGMENT_GONE) {
-            return message;
         }
+        if (message.type == MSG_FATAL || message_kind(message.type)->role != ROLE_EVENT)
+            return message;
     }
 }
 

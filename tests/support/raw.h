@@ -9,7 +9,7 @@ struct raw {
     struct inbox inbox;
     uint64_t last_id;
     int socket;
-    int segment_fd; /* the latest received */
+    int segment_fd; /* the latest descriptor received */
 };
 
 struct raw raw_connect(void); /* says nothing */
@@ -22,7 +22,7 @@ void raw_write_header(struct raw *raw, struct frame_header header);
 /* Gives a request its id. Takes `fd` (-1 for none). */
 void raw_send(struct raw *raw, struct message message, int fd);
 
-/* The next message that is not about a segment. It is valid until the next read. */
+/* The next reply, or FATAL. It is valid until the next read. */
 struct message raw_receive(struct raw *raw);
 struct message raw_call(struct raw *raw, struct message request);
 
