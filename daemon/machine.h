@@ -6,10 +6,7 @@
 /* The least of physical memory and the limits of this process's cgroup and its ancestors. */
 uint64_t machine_memory(void);
 
-/* The tightest memory limit for the cgroups listed in `membership`, mounted under `root`. */
-uint64_t cgroup_memory_limit(const char *membership, const char *root);
-
-/* Lifts the CPU affinity, the choice of GPUs and the soft limits that this process inherited. */
+/* Lifts the choice of CPUs, threads and GPUs, and the soft limits that this process inherited. */
 void machine_unconfine(void);
 
 /* Raises the limit on file descriptors as far as it goes, and returns it. */

@@ -21,10 +21,12 @@ static const char usage[] =
     "  --socket PATH        listen here (default: $TPIER_SOCKET, else a private path)\n"
     "  --host-limit SIZE    such as 8G (default: half of memory, or of the cgroup's limit)\n"
     "  --device-limit SIZE  on each GPU (default: half of its memory)\n"
+    "  --threads COUNT      for host copies (default: $TPIER_THREADS, else the CPUs it may use)\n"
     "  --exit-idle SECONDS  exit after this long with no clients and no keys\n"
     "  --detach             go into the background once listening, and log to SOCKET.log;\n"
     "                       succeed quietly if a daemon is running there already\n"
-    "  --unconfined         lift the inherited CPU affinity, CUDA_VISIBLE_DEVICES and soft limits\n"
+    "  --unconfined         lift the inherited CPU affinity, TPIER_THREADS, CUDA_VISIBLE_DEVICES\n"
+    "                       and soft limits\n"
     "  --help, --version\n";
 
 struct options {
@@ -48,6 +50,16 @@ static uint64_t parse_limit(const char *text)
     return bytes;
 }
 
+static unsigned parse_threads(const char *text)
+{
+    char *end;
+    const long threads = strtol(text, &end, 10);
+
+    if (*end || threads < 1)
+        wrong_usage("--threads takes a whole number above 0, and not", text);
+    return (unsigned)MIN(threads, MAX_LANE_THREADS);
+}
+
 static int64_t parse_seconds(const char *text)
 {
     char *end;
@@ -64,6 +76,7 @@ static void parse_options(int argc, char **argv, struct options *options)
         SOCKET = 256,
         HOST_LIMIT,
         DEVICE_LIMIT,
+        THREADS,
         EXIT_IDLE,
         DETACH,
         UNCONFINED,
@@ -73,6 +86,7 @@ static void parse_options(int argc, char **argv, struct options *options)
         { "socket", required_argument, NULL, SOCKET },
         { "host-limit", required_argument, NULL, HOST_LIMIT },
         { "device-limit", required_argument, NULL, DEVICE_LIMIT },
+        { "threads", required_argument, NULL, THREADS },
         { "exit-idle", required_argument, NULL, EXIT_IDLE },
         { "detach", no_argument, NULL, DETACH },
         { "unconfined", no_argument, NULL, UNCONFINED },
@@ -97,6 +111,9 @@ static void parse_options(int argc, char **argv, struct options *options)
             break;
         case DEVICE_LIMIT:
             options->server.core.device_limit = parse_limit(optarg);
+            break;
+        case THREADS:
+            options->server.core.copy_threads = parse_threads(optarg);
             break;
         case EXIT_IDLE:
             options->server.exit_when_unused = parse_seconds(optarg);
@@ -202,7 +219,8 @@ int main(int argc, char **argv)
     fill_standard_streams();
     prepare_signals();
 
-    options.server.core.copy_threads = cpu_count();
+    if (!options.server.core.copy_threads)
+        options.server.core.copy_threads = cpu_count();
 
     uint64_t fds = machine_raise_fd_limit();
     options.server.max_clients = (unsigned)MIN(fds - MIN(SPARE_FDS, fds / 2), LIMIT_CLIENTS);

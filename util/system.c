@@ -1,11 +1,15 @@
 #include "util/system.h"
 
+#include "util/cgroup.h"
 #include "util/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -78,7 +82,7 @@ void cancellation_unblock(void)
         pthread_setcancelstate(cancellation.outer_state, NULL);
 }
 
-unsigned cpu_count(void)
+static unsigned cpus_in_affinity(void)
 {
     cpu_set_t allowed;
 
@@ -87,6 +91,33 @@ unsigned cpu_count(void)
 
     long online = sysconf(_SC_NPROCESSORS_ONLN);
     return (unsigned)MAX(online, 1);
+}
+
+/* Remembered, since reading it takes as long as copying a megabyte. */
+static uint64_t cpus_in_quota(void)
+{
+    static _Atomic uint64_t quota;
+
+    if (!quota) {
+        cancellation_block();
+        quota = cgroup_cpu_limit(CGROUP_MEMBERSHIP, CGROUP_ROOT);
+        cancellation_unblock();
+    }
+    return quota;
+}
+
+unsigned cpu_count(void)
+{
+    const char *setting = getenv("TPIER_THREADS");
+    char *end = NULL;
+    const long threads = setting ? strtol(setting, &end, 10) : 0;
+
+    if (threads > 0 && !*end)
+        return (unsigned)MIN(threads, INT_MAX);
+
+    const unsigned affinity = cpus_in_affinity();
+    const uint64_t quota = cpus_in_quota();
+    return (unsigned)MIN(affinity, quota);
 }
 
 void prefault(uint64_t address, uint64_t size)

@@ -52,7 +52,10 @@ static inline void cpu_relax(void)
 #endif
 }
 
-/* How many CPUs this process may run on. */
+/*
+ * How many threads are worth running: $TPIER_THREADS if that is a number above 0, and otherwise as
+ * many CPUs as this thread's affinity and the cgroup's quota allow.
+ */
 unsigned cpu_count(void);
 
 /* Fails unless the file has `size` bytes for good. Otherwise a truncation could raise SIGBUS. */
