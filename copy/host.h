@@ -1,19 +1,25 @@
 /*
- * Runs copies on the CPU. A copy is cut into tiles of its plan's last two dimensions, and runs of
- * tiles make steps. Steps are independent: any thread may run any of them, in any order.
+ * Runs copies on the CPU. A copy is cut into tiles, and runs of tiles make steps. Steps are
+ * independent: any thread may run any of them, in any order. A step takes about 120 KiB of stack,
+ * and no other memory. It may read bytes that lie between the elements of src, but none outside.
  */
 #pragma once
 
-#include "copy/plan.h"
-#include "copy/tile.h"
+#include "copy/host/tiling.h"
+
+#include <stdbool.h>
+
+struct tile_kernels;
 
 struct host_copy {
-    struct copy_plan plan;
-    tile_kernel kernel;
-    void (*fence)(void); /* set when stores are streamed */
-    int64_t tile_rows;
-    int64_t tile_columns;
-    int64_t tiles;
+    struct copy_layout layout; /* simplified; its extents count elements of the sizes below */
+    int64_t dst_size;
+    int64_t src_size;
+    int64_t bytes; /* written */
+    struct tiling tiling;
+    const struct tile_kernels *kernels;
+    bool direct;    /* tiles go from src to dst without being packed */
+    bool streaming; /* stores bypass the cache; a caller who knows better may change this */
     int64_t tiles_per_step;
     int64_t steps;
 };
@@ -26,7 +32,7 @@ void host_copy_init(struct host_copy *copy, const struct copy_layout *layout,
 void host_copy_step(const struct host_copy *copy, int64_t step);
 
 enum {
-    HOST_COPY_ALL_CPUS = 0
+    HOST_COPY_ALL_CPUS = 0 /* as cpu_count() has them */
 };
 
 /* Runs a whole copy on this thread and, if it is large, on others that last for the call. */

@@ -5,7 +5,7 @@
  *
  * An affine copy is `dst = src * scale + shift`, as convert_affine() defines it. Its two terms are
  * arrays of doubles, which the same loops walk. Its types are never SCALAR_BYTE, even if they are
- * equal, so its plan is always COPY_CONVERT. The element with indexes i[] takes its scale from
+ * equal. The element with indexes i[] takes its scale from
  *
  *     scale.array + scale.offset + sum of i[d] * dims[d].scale
  *

@@ -1,15 +1,6 @@
 #include "copy/plan.h"
 
-#include "copy/convert.h"
-#include "util/macros.h"
-
-#include <stdlib.h>
-
-enum {
-    WIDEST = 1 << (COPY_WIDTHS - 1),
-    LEAST_ROW_BYTES = 2 * WIDEST,
-    LEAST_TRANSPOSED_EXTENT = 8, /* a thinner tile would be mostly padding */
-};
+#include <stdbool.h>
 
 #define SWAP(a, b)              \
     do {                        \
@@ -82,99 +73,4 @@ void copy_layout_mirror(struct copy_layout *layout)
     SWAP(layout->dst_type, layout->src_type);
     for (int i = 0; i < layout->rank; i++)
         SWAP(layout->dims[i].dst, layout->dims[i].src);
-}
-
-/* The bits set in any address or stride: the lowest bounds the alignment of every element. */
-static uint64_t address_bits(const struct copy_layout *layout, int rank)
-{
-    uint64_t bits = layout->dst | layout->src;
-
-    for (int i = 0; i < rank; i++)
-        bits |= (uint64_t)(layout->dims[i].dst | layout->dims[i].src);
-    return bits;
-}
-
-/* Regroups the contiguous bytes of the innermost dimension into the widest elements that fit. */
-static int widen(struct copy_layout *layout, enum copy_alignment alignment)
-{
-    if (!layout->rank)
-        return 0;
-
-    struct copy_dim *run = &layout->dims[layout->rank - 1];
-    if (run->dst != 1 || run->src != 1)
-        return 0;
-
-    uint64_t bits = (uint64_t)run->extent | WIDEST;
-    if (alignment == COPY_ALIGNED)
-        bits |= address_bits(layout, layout->rank - 1);
-
-    int width_log2 = __builtin_ctzll(bits);
-    *run = (struct copy_dim){ run->extent >> width_log2, 1 << width_log2, 1 << width_log2 };
-    if (run->extent == 1)
-        layout->rank--;
-    return width_log2;
-}
-
-static void pad_to_matrix(struct copy_layout *layout, int64_t width)
-{
-    if (layout->rank == 0)
-        layout->dims[layout->rank++] = (struct copy_dim){ 1, width, width };
-    if (layout->rank == 1) {
-        layout->dims[layout->rank++] = layout->dims[0];
-        layout->dims[0] = (struct copy_dim){ 1, 0, 0 };
-    }
-}
-
-/*
- * Where src is denser along another dimension than along the columns, makes that one the rows, so
- * that a tile uses the whole of every cache line that it touches.
- */
-static void choose_rows(struct copy_layout *layout)
-{
-    int columns = layout->rank - 1;
-    int densest = columns;
-
-    for (int i = columns - 1; i >= 0; i--)
-        if (layout->dims[i].src && llabs(layout->dims[i].src) < llabs(layout->dims[densest].src))
-            densest = i;
-    for (int i = densest; i < columns - 1; i++)
-        SWAP(layout->dims[i], layout->dims[i + 1]);
-}
-
-static enum copy_kind choose_kind(struct copy_layout *layout, int64_t width)
-{
-    const struct copy_dim *rows = &layout->dims[layout->rank - 2];
-    const struct copy_dim *columns = rows + 1;
-
-    if (layout->dst_type == SCALAR_BYTE && columns->dst == width && columns->src == width) {
-        if (rows->extent == 1)
-            return COPY_FLAT;
-        if (columns->extent * width >= LEAST_ROW_BYTES)
-            return COPY_ROWS;
-    }
-
-    choose_rows(layout);
-    if (layout->dst_type != SCALAR_BYTE)
-        return COPY_CONVERT;
-    if (columns->dst == width && rows->src == width &&
-        MIN(rows->extent, columns->extent) >= LEAST_TRANSPOSED_EXTENT)
-        return COPY_TRANSPOSE;
-    return COPY_GENERAL;
-}
-
-void copy_plan_init(struct copy_plan *plan, const struct copy_layout *layout,
-                    enum copy_alignment alignment)
-{
-    plan->layout = *layout;
-    copy_layout_simplify(&plan->layout);
-    plan->width_log2 = layout->dst_type == SCALAR_BYTE
-                           ? widen(&plan->layout, alignment)
-                           : __builtin_ctz((unsigned)scalar_size(layout->dst_type));
-
-    int64_t width = INT64_C(1) << plan->width_log2;
-    pad_to_matrix(&plan->layout, width);
-    plan->kind = choose_kind(&plan->layout, width);
-    plan->bytes = width;
-    for (int i = 0; i < plan->layout.rank; i++)
-        plan->bytes *= plan->layout.dims[i].extent;
 }

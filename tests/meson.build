@@ -1,6 +1,7 @@
 runner = declare_dependency(
   link_with: static_library(
-    'runner', 'support/runner.c', include_directories: root_include, dependencies: check,
+    'runner', 'support/random.c', 'support/runner.c',
+    include_directories: root_include, dependencies: check,
   ),
   include_directories: root_include,
   dependencies: check,
@@ -27,6 +28,18 @@ foreach name : ['batch', 'core', 'engine', 'geometry', 'heap', 'machine', 'text'
     kwargs: tap,
   )
 endforeach
+
+test(
+  'kernels',
+  executable(
+    'test_kernels',
+    'kernels/conversions.c', 'kernels/layouts.c', 'kernels/main.c', 'kernels/trial.c',
+    'support/pairs.c', 'support/random.c',
+    dependencies: copy,
+  ),
+  suite: 'unit',
+  kwargs: tap,
+)
 
 # These link the library before it is sealed, so that a test's own frames share its error message.
 system_support = declare_dependency(

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "proto/view.h"
-#include "tests/support/runner.h"
+#include "tests/support/random.h"
 
 /* Each view's byte_offset counts from the start of a buffer of its own, of the given size. */
 struct pair {

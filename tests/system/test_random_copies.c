@@ -1,6 +1,4 @@
 /* Thousands of seeded pairs of views on every route, against a naive copy, between guard bytes. */
-#include "copy/copy.h"
-#include "copy/plan.h"
 #include "tests/support/pairs.h"
 #include "tests/support/places.h"
 
@@ -45,18 +43,6 @@ static void check_pair(tpier_connection *connection, struct route route, const s
     free(dst_bytes);
 }
 
-/* Blocks are aligned far beyond any element, so a base of 0 plans as the real one does. */
-static void note_device_kernel(const struct pair *pair, bool reached[COPY_KINDS][COPY_WIDTHS])
-{
-    struct copy_layout layout;
-    struct copy_plan plan;
-
-    copy_layout_init(&layout, (struct copy_side){ &pair->dst, 0 },
-                     (struct copy_side){ &pair->src, 0 });
-    copy_plan_init(&plan, &layout, COPY_ALIGNED);
-    reached[plan.kind][plan.width_log2] = true;
-}
-
 START_TEST(small_pairs)
 {
     const struct route route = routes[_i];
@@ -64,19 +50,13 @@ START_TEST(small_pairs)
     const int count = within_one_memory ? 2000 : 300;
     tpier_connection *connection = connect_to_daemon();
     struct random random = random_seeded((uint64_t)_i);
-    bool reached[COPY_KINDS][COPY_WIDTHS] = { 0 };
 
     for (int i = 0; i < count; i++) {
         struct pair pair;
 
         pair_random(&pair, &random, i % 4 ? 3000 : 20000);
-        note_device_kernel(&pair, reached);
         check_pair(connection, route, &pair, &random);
     }
-    for (int kind = 0; kind < COPY_CONVERT && within_one_memory; kind++)
-        for (int width = 0; width < COPY_WIDTHS; width++)
-            ck_assert_msg(reached[kind][width], "kernel %d of width %d was missed", kind,
-                          1 << width);
 
     tpier_stats stats = stats_of(connection);
     ck_assert_uint_eq(stats.copies, _i < DAEMON_ROUTES ? count : 0);

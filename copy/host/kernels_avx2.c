@@ -1,0 +1,93 @@
+/* Compiled for AVX2 and F16C, and entered only after the CPU has been asked. */
+#include "copy/host/kernels.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+
+typedef __m256i vector;
+
+enum {
+    LANES = 2,
+    HALVES = 8,
+};
+
+static ALWAYS_INLINE vector vector_load(const char *first, const char *last)
+{
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const void *)first)),
+                                   _mm_loadu_si128((const void *)last), 1);
+}
+
+static ALWAYS_INLINE void vector_store(char *first, char *last, vector value)
+{
+    _mm_storeu_si128((void *)first, _mm256_castsi256_si128(value));
+    _mm_storeu_si128((void *)last, _mm256_extracti128_si256(value, 1));
+}
+
+static ALWAYS_INLINE void vector_store_whole(char *dst, vector value)
+{
+    _mm256_storeu_si256((void *)dst, value);
+}
+
+static ALWAYS_INLINE vector vector_zip(vector a, vector b, int64_t cell, bool high)
+{
+    if (cell == 1)
+        return high ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b);
+    if (cell == 2)
+        return high ? _mm256_unpackhi_epi16(a, b) : _mm256_unpacklo_epi16(a, b);
+    if (cell == 4)
+        return high ? _mm256_unpackhi_epi32(a, b) : _mm256_unpacklo_epi32(a, b);
+    return high ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b);
+}
+
+static ALWAYS_INLINE vector vector_pick(vector bytes, vector indexes)
+{
+    return _mm256_shuffle_epi8(bytes, indexes);
+}
+
+static ALWAYS_INLINE void stream_line(char *dst, const char *src)
+{
+    const vector low = _mm256_loadu_si256((const void *)src);
+    const vector high = _mm256_loadu_si256((const void *)(src + sizeof low));
+
+    _mm256_stream_si256((void *)dst, low);
+    _mm256_stream_si256((void *)(dst + sizeof low), high);
+}
+
+static void fence(void)
+{
+    _mm_sfence();
+}
+
+static ALWAYS_INLINE __m256 canonical(__m256 values)
+{
+    return _mm256_blendv_ps(values, _mm256_set1_ps(__builtin_nanf("")),
+                            _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+}
+
+static ALWAYS_INLINE void widen_halves(char *floats, const char *halves)
+{
+    _mm256_storeu_ps((void *)floats,
+                     canonical(_mm256_cvtph_ps(_mm_loadu_si128((const void *)halves))));
+}
+
+static ALWAYS_INLINE void narrow_to_halves(char *halves, const char *floats)
+{
+    const __m256 values = canonical(_mm256_loadu_ps((const void *)floats));
+
+    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#include "copy/host/generic/cast.h"
+#include "copy/host/generic/move.h"
+#include "copy/host/generic/rearrange.h"
+
+const struct tile_kernels tile_kernels_avx2 = {
+    .move = move,
+    .fence = fence,
+    .transpose = transpose,
+    .shuffle = shuffle,
+    .cast = cast,
+    .spread_term = spread_term,
+    .multiply_add = multiply_add,
+};
+#endif

@@ -1,0 +1,23 @@
+host_sources = files(
+  'gather.c', 'nest.c', 'pipeline.c', 'readahead.c', 'shuffle.c', 'tiling.c', 'transposition.c',
+)
+
+kernel_sets = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  kernel_sets += {'avx2': ['-mavx2', '-mf16c']}
+else
+  kernel_sets += {'neon': []}
+endif
+
+# The conversions are loops for the compiler to vectorise, which it does at -O3 and without traps.
+host_kernels = []
+foreach name, flags : kernel_sets
+  host_kernels += static_library(
+    'kernels_' + name,
+    'kernels_@0@.c'.format(name),
+    c_args: flags + '-fno-trapping-math',
+    override_options: get_option('b_sanitize') == 'none' ? ['optimization=3'] : ['optimization=1'],
+    dependencies: proto,
+    kwargs: internal_library,
+  )
+endforeach
