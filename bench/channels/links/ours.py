@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 import tensorpier as tp
 
@@ -14,13 +13,13 @@ class Reserving(Link):
 
     spin: float | None = None
 
-    def open_sender(self, cleanup: ExitStack) -> Any:
+    def open_sender(self, cleanup: ExitStack) -> tp.Sender:
         pier = cleanup.enter_context(tp.connect(start=False))
         tx = cleanup.enter_context(pier.sender(self.name, capacity=IN_FLIGHT, spin=self.spin))
         tx.wait_for_groups(1)
         return tx
 
-    def open_receiver(self, cleanup: ExitStack) -> Any:
+    def open_receiver(self, cleanup: ExitStack) -> tp.Receiver:
         pier = cleanup.enter_context(tp.connect(start=False))
         return cleanup.enter_context(pier.receiver(self.name, spin=self.spin))
 
