@@ -83,11 +83,14 @@ static void tiling_init(struct tiling *tiling, const struct shape *shape)
 static int64_t even_portion(const struct tiling *tiling, int depth, int64_t bound)
 {
     const struct copy_dim *dim = &tiling->dims[depth];
-    const int64_t bits = dim->dst | dim->src | VECTOR_BYTES;
-    const int64_t divisors = dim->extent | bound | VECTOR_BYTES / (bits & -bits);
-    const int64_t portion = DIV_ROUND_UP(dim->extent, DIV_ROUND_UP(dim->extent, bound));
+    const int64_t in_vector =
+        VECTOR_BYTES >> __builtin_ctzll((uint64_t)(dim->dst | dim->src | VECTOR_BYTES));
+    const int64_t granule = INT64_C(1)
+                            << __builtin_ctzll((uint64_t)(dim->extent | bound | in_vector));
+    const int64_t tiles = (dim->extent - 1) / bound + 1;
+    const int64_t portion = DIV_ROUND_UP(dim->extent, tiles);
 
-    return ROUND_UP(portion, divisors & -divisors);
+    return ROUND_UP(portion, granule);
 }
 
 /* The bits set in the steps along a dimension from one stretch to another, in any tile. */

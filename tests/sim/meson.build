@@ -15,6 +15,9 @@ sim_framework = declare_dependency(
 # Each mutant is the whole simulator, with its soname, round one kernel that has one fault.
 mutate = find_program('mutate.sh')
 mutants = []
+
+# Under another name, or the linter would analyse the original again for each mutant.
+mutant_kernels = configure_file(input: sim_kernels, output: 'mutant_kernels.cpp', copy: true)
 foreach name, kernel : {
   'transpose_barrier': 'transpose_1', 'transpose_bound': 'transpose_1',
   'lines_barrier': 'tiled_4', 'image_barrier': 'tiled_4', 'source_bound': 'tiled_4',
@@ -26,10 +29,13 @@ foreach name, kernel : {
     command: [mutate, name, '@OUTPUT@', '@INPUT@'],
   )
   mutants += shared_module(
-    name, sim_kernels, mutated,
+    name, mutant_kernels, mutated,
     name_prefix: '',
     objects: cuda_sim.extract_objects(sim_sources),
-    cpp_args: sim_cpp_args + ['-DKERNEL_SOURCE="@0@.cu.h"'.format(name), '-DONLY_KERNEL=' + kernel],
+    cpp_args: sim_cpp_args + [
+      '-DKERNEL_SOURCE="@0@.cu.h"'.format(name), '-DONLY_KERNEL=' + kernel,
+      '-fno-sanitize=all', # the simulator itself must find the fault
+    ],
     link_args: sim_link_args + '-Wl,-soname,libcuda.so.1',
     kwargs: sim_library,
   )

@@ -149,12 +149,12 @@ struct image_row {
     }
 };
 
-/* gather(row, first) gives a vector of elements, each of 1 << `width_log2` bytes. */
-template <typename Gather>
-DEVICE void copy_tile(const kernel_args &args, int width_log2, Gather gather)
+/* gather(row, first) gives a vector of elements, each of `width` bytes. */
+template <typename Gather> DEVICE void copy_tile(const kernel_args &args, int width, Gather gather)
 {
     const tile_args &tile = args.tile;
     const tile_memory &memory = this_tile();
+    const int width_log2 = __popc(width - 1);
 
     locate_lines(args);
     __syncthreads(); /* the lines are located */
@@ -198,11 +198,6 @@ DEVICE void copy_tile(const kernel_args &args, int width_log2, Gather gather)
     }
 }
 
-__host__ __device__ constexpr int log2_of(int width)
-{
-    return width == 1 ? 0 : 1 + log2_of(width / 2);
-}
-
 /* The elements that a thread locates at once. All sixteen bytes would take too many registers. */
 template <int Width> constexpr int GROUP = Width == 1 ? 8 : VECTOR_BYTES / Width;
 
@@ -210,7 +205,7 @@ template <int Width> constexpr int GROUP = Width == 1 ? 8 : VECTOR_BYTES / Width
 template <int Width, typename Read>
 DEVICE void copy_tile_in_groups(const kernel_args &args, Read read)
 {
-    copy_tile(args, log2_of(Width), [&](const image_row &row, int first) {
+    copy_tile(args, Width, [&](const image_row &row, int first) {
         const auto group_at = [&](int start) {
             place<uint32_t> at[GROUP<Width>];
 
@@ -281,7 +276,7 @@ DEVICE void tiled_convert(const kernel_args &args)
     const conversion &how = args.conversion;
     const int width = scalar_size(how.to);
 
-    copy_tile(args, __popc(width - 1), [&](const image_row &row, int first) {
+    copy_tile(args, width, [&](const image_row &row, int first) {
         uint64_t halves[2] = {};
 
 #pragma unroll 1

@@ -23,11 +23,11 @@ struct recipe {
 /* Its addresses count from the starts of its buffers. The source ends with its last element. */
 struct sample {
     struct copy_layout layout;
-    enum copy_route route;
     size_t dst_size;
     size_t src_size;
     const void *src_bytes; /* or NULL, for random ones */
-    bool far_dst;          /* whether its outermost dimension stretches over 4 GiB of the device */
+    enum copy_route route;
+    bool far_dst; /* whether its outermost dimension stretches over 4 GiB of the device */
     bool far_src;
 };
 

@@ -36,10 +36,11 @@ static void random_sample(struct sample *sample, struct rig *rig, int64_t most_l
 {
     const struct recipe recipe =
         recipe_random(&rig->random, INT64_C(1) << random_between(&rig->random, 2, most_log2));
-    const int64_t route = random_between(&rig->random, COPY_WITHIN_DEVICE, 4 * COPY_FROM_DEVICE);
+    enum copy_route route = COPY_WITHIN_DEVICE;
 
-    sample_init(sample, &recipe, route > COPY_FROM_DEVICE ? COPY_WITHIN_DEVICE : route,
-                &rig->random);
+    if (random_between(&rig->random, 0, 3) == 0)
+        route = random_between(&rig->random, COPY_TO_DEVICE, COPY_FROM_DEVICE);
+    sample_init(sample, &recipe, route, &rig->random);
 }
 
 START_TEST(random_copies_reach_every_kernel)
@@ -58,7 +59,7 @@ START_TEST(random_copies_reach_every_kernel)
         run_and_count(&rig, samples, count, round, launches);
     }
 
-    /* One in four is stepped through, which only the strided kernels can write. */
+    /* One in four is for the strided kernels: rows of vectors, or narrower elements in steps. */
     for (int i = 0; i < FAR_COPIES; i++, round++) {
         struct recipe recipe = recipe_random(&rig.random, 1 << 13);
 
@@ -66,6 +67,7 @@ START_TEST(random_copies_reach_every_kernel)
             recipe = (struct recipe){ .width = 1 << i / 4 % 5,
                                       .dims = { DIM(7, 100, -50), DIM(45, 2, 1) } };
             recipe.dims[0].extent = random_between(&rig.random, 2, 40);
+            recipe.dims[1].dst = recipe.width == VECTOR_BYTES ? 1 : 2;
         }
         sample_init(samples, &recipe, COPY_WITHIN_DEVICE, &rig.random);
         samples->far_dst = i % 3 != 0;
@@ -88,7 +90,7 @@ static const struct class {
     struct recipe recipe;
 } classes[] = {
     { "rows", KERNEL_strided_16, 100, 100,
-      { 2, .dims = { DIM(24, 32 * 128, 128), DIM(32, 128, 24 * 128), DIM(128, 1, 1) } } },
+      { 2, .dims = { DIM(24, 4096, 128), DIM(32, 128, 3072), DIM(128, 1, 1) } } },
     { "a broadcast row", KERNEL_strided_16, 100, 100, { 4, .dims = { DIM(64, 512, 0), DIM(512, 1, 1) } } },
     { "a broadcast column", KERNEL_tiled_4, 98, 10, { 4, .dims = { DIM(4096, 12, 1), DIM(12, 1, 0) } } },
     { "rows that are not aligned", KERNEL_tiled_1, 98, 105,
