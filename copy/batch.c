@@ -132,7 +132,9 @@ static void shape_transfer(struct copy_batch *batch, const struct view *dst, con
         *transfer = *previous;
         return;
     }
-    *transfer = (struct transfer){ .bytes = view_bytes(dst), .phase = PHASE_ANY_ORDER };
+    *transfer = (struct transfer){ .bytes = view_bytes(dst),
+                                   .model = (uint32_t)count,
+                                   .phase = PHASE_ANY_ORDER };
     transfer->dst = keep_geometry(batch, dst);
     transfer->src = keep_geometry(batch, src);
     transfer->flat = transfer->dst.contiguous && transfer->src.contiguous &&
@@ -280,6 +282,7 @@ static tpier_status save_source(struct copy_batch *batch, size_t index)
         .src = transfer->src,
         .bytes = view_bytes(&saved),
         .pair = transfer->pair,
+        .model = transfer->model,
         .phase = PHASE_SAVE_SOURCES,
         .flat = transfer->src.contiguous,
     };

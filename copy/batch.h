@@ -47,6 +47,7 @@ struct transfer {
     uint64_t bytes;   /* written */
     int64_t end_step; /* in a stage on the host: the first step after its own */
     uint32_t pair;
+    uint32_t model; /* the first of the neighbouring pairs that have its geometry */
     enum transfer_phase phase;
     bool flat; /* memcpy() would do */
     bool changes_nothing;

@@ -8,9 +8,8 @@
 #include <stdatomic.h>
 
 enum {
-    STEP_BYTES = 1 << 20,      /* long beside a handover between threads, short beside a request */
-    STREAMING_BYTES = 8 << 20, /* past this, dst would leave the cache before anyone read it */
-    STEPS_PER_THREAD = 2,      /* that repay starting one */
+    STEP_BYTES = 1 << 20, /* long beside a handover between threads, short beside a request */
+    STEPS_PER_THREAD = 2, /* that repay starting one */
     MAX_THREADS = 32,
     LEAST_PACKED_ELEMENTS = 512, /* that repay making a kernel's tables */
     LEAST_DIRECT_RUN = 32,
@@ -84,7 +83,7 @@ void host_copy_init(struct host_copy *copy, const struct copy_layout *layout,
         copy->bytes *= copy->layout.dims[i].extent;
 
     copy->kernels = kernels;
-    copy->streaming = copy->bytes >= STREAMING_BYTES;
+    copy->streaming = copy->bytes >= HOST_STREAMING_BYTES;
     copy->direct = is_better_direct(copy);
 
     const struct tile_limits limits = pipeline_limits(copy);
@@ -101,30 +100,30 @@ void host_copy_step(const struct host_copy *copy, int64_t step)
     pipeline_run(copy, first, MIN(copy->tiles_per_step, copy->tiling.count - first));
 }
 
-struct shared_copy {
-    struct host_copy copy;
-    atomic_int_fast64_t next_step;
+struct shared_steps {
+    void (*run)(const void *context, int64_t step);
+    const void *context;
+    int64_t count;
+    atomic_int_fast64_t next;
 };
 
 static void *take_steps(void *argument)
 {
-    struct shared_copy *shared = argument;
+    struct shared_steps *shared = argument;
 
-    for (int64_t step = shared->next_step++; step < shared->copy.steps; step = shared->next_step++)
-        host_copy_step(&shared->copy, step);
+    for (int64_t step = shared->next++; step < shared->count; step = shared->next++)
+        shared->run(shared->context, step);
     return NULL;
 }
 
-void host_copy_run(const struct copy_layout *layout, unsigned max_threads)
+void host_run_steps(void (*run)(const void *context, int64_t step), const void *context,
+                    int64_t steps, unsigned max_threads)
 {
-    struct shared_copy shared;
+    struct shared_steps shared = { run, context, steps, 0 };
     pthread_t helpers[MAX_THREADS - 1];
     int started = 0;
 
-    atomic_init(&shared.next_step, 0);
-    host_copy_init(&shared.copy, layout, tile_kernels_best());
-
-    int64_t threads = MIN(shared.copy.steps / STEPS_PER_THREAD, MAX_THREADS);
+    int64_t threads = MIN(steps / STEPS_PER_THREAD, MAX_THREADS);
     if (threads > 1 && max_threads == HOST_COPY_ALL_CPUS)
         max_threads = cpu_count();
     threads = MIN(threads, max_threads);
@@ -137,4 +136,17 @@ void host_copy_run(const struct copy_layout *layout, unsigned max_threads)
     while (started)
         pthread_join(helpers[--started], NULL);
     cancellation_unblock();
+}
+
+static void run_step(const void *copy, int64_t step)
+{
+    host_copy_step(copy, step);
+}
+
+void host_copy_run(const struct copy_layout *layout, unsigned max_threads)
+{
+    struct host_copy copy;
+
+    host_copy_init(&copy, layout, tile_kernels_best());
+    host_run_steps(run_step, &copy, copy.steps, max_threads);
 }

@@ -9,6 +9,11 @@
 
 #include <stdbool.h>
 
+/* Past this, dst would leave the cache before anyone read it. */
+enum {
+    HOST_STREAMING_BYTES = 8 << 20
+};
+
 struct tile_kernels;
 
 struct host_copy {
@@ -35,5 +40,9 @@ enum {
     HOST_COPY_ALL_CPUS = 0 /* as cpu_count() has them */
 };
 
-/* Runs a whole copy on this thread and, if it is large, on others that last for the call. */
+/* Runs steps on this thread and, if they are many, on others that last for the call. */
+void host_run_steps(void (*run)(const void *context, int64_t step), const void *context,
+                    int64_t steps, unsigned max_threads);
+
+/* Runs a whole copy so. */
 void host_copy_run(const struct copy_layout *layout, unsigned max_threads);

@@ -1,11 +1,13 @@
 #include "copy/stage.h"
 
 #include "copy/host.h"
+#include "copy/host/kernels.h"
 
 enum {
     MAX_TRANSFERS = 8192, /* bounds the time that dividing a stage takes on the event loop */
     STEP_BYTES = 512 << 10,
-    TRANSFER_BYTES = 256, /* what beginning one costs, as bytes copied */
+    MOST_PREFETCHED_BYTES = 128 << 10, /* that stay in the cache until their turn */
+    TRANSFER_BYTES = 256,              /* what beginning one costs, as bytes copied */
 };
 
 static struct transfer *transfer_at(const struct copy_stage *stage, size_t index)
@@ -18,6 +20,11 @@ static bool is_large(const struct transfer *transfer)
     return transfer->bytes > STEP_BYTES;
 }
 
+static bool streams(const struct copy_stage *stage)
+{
+    return stage->batch->bytes >= HOST_STREAMING_BYTES;
+}
+
 /* Planning again at each step costs next to nothing, and keeping the plans would cost memory. */
 static void plan_on_host(const struct copy_stage *stage, const struct transfer *transfer,
                          struct host_copy *copy)
@@ -26,6 +33,7 @@ static void plan_on_host(const struct copy_stage *stage, const struct transfer *
 
     transfer_get_layout(stage->batch, transfer, &layout);
     host_copy_init(copy, &layout, tile_kernels_best());
+    copy->streaming |= copy->direct && streams(stage);
 }
 
 static int64_t divide_on_host(const struct copy_stage *stage)
@@ -98,10 +106,11 @@ bool copy_stage_advance(struct copy_stage *stage)
     return true;
 }
 
+/* The count of transfers, for the step after the last. */
 static size_t first_in_step(const struct copy_stage *stage, int64_t step)
 {
     size_t low = 0;
-    size_t high = stage->count - 1;
+    size_t high = stage->count;
 
     while (low < high) {
         const size_t middle = low + (high - low) / 2;
@@ -114,25 +123,85 @@ static size_t first_in_step(const struct copy_stage *stage, int64_t step)
     return low;
 }
 
-static void run_small(const struct copy_stage *stage, const struct transfer *transfer)
+static void run_planned(const struct copy_stage *stage, const struct transfer *transfer)
 {
     struct host_copy copy;
 
-    if (transfer->flat) {
-        memcpy((void *)(uintptr_t)transfer_side_address(stage->batch, &transfer->dst),
-               (const void *)(uintptr_t)transfer_side_address(stage->batch, &transfer->src),
-               transfer->bytes);
-        return;
-    }
     plan_on_host(stage, transfer, &copy);
     for (int64_t step = 0; step < copy.steps; step++)
         host_copy_step(&copy, step);
 }
 
+/* Fails unless a small transfer is plain rows of whole cache lines, which need no tiles. */
+static bool find_rows(const struct copy_stage *stage, const struct transfer *transfer,
+                      struct nest *rows)
+{
+    struct copy_layout layout;
+
+    nest_init(rows, transfer->flat ? (int64_t)transfer->bytes : 1);
+    if (transfer->flat)
+        return true;
+    transfer_get_layout(stage->batch, transfer, &layout);
+    for (int i = layout.rank - 1; i >= 0; i--) {
+        const struct copy_dim *dim = &layout.dims[i];
+
+        nest_wrap(rows, (struct loop){ dim->extent, dim->dst, dim->src });
+        if (layout.dst_type != SCALAR_BYTE || (rows->rank && rows->cell < CACHE_LINE))
+            return false;
+    }
+    return layout.dst_type == SCALAR_BYTE;
+}
+
+/* The CPU cannot guess where the next transfer lies, so each prefetches for the one after it. */
+static void move_rows(const struct copy_stage *stage, const struct nest *rows,
+                      const struct transfer *transfer, const struct transfer *next)
+{
+    const uint64_t dst = transfer_side_address(stage->batch, &transfer->dst);
+    const uint64_t src = transfer_side_address(stage->batch, &transfer->src);
+    const struct tile_job job = {
+        .dst = (char *)(uintptr_t)dst,
+        .src = (const char *)(uintptr_t)src,
+        .dst_ahead = (int64_t)(transfer_side_address(stage->batch, &next->dst) - dst),
+        .src_ahead = (int64_t)(transfer_side_address(stage->batch, &next->src) - src),
+        .streaming = streams(stage),
+    };
+
+    tile_kernels_best()->move(rows, &job);
+}
+
+static bool are_congruent(const struct transfer *a, const struct transfer *b)
+{
+    if (a->flat && b->flat)
+        return a->bytes == b->bytes;
+    return a->model == b->model && a->src.in_temporary == b->src.in_temporary;
+}
+
+/* Runs the first, and the congruent ones that follow it. Returns where those end. */
+static const struct transfer *run_congruent(const struct copy_stage *stage,
+                                            const struct transfer *first,
+                                            const struct transfer *end)
+{
+    const struct transfer *last = first;
+    struct nest rows;
+
+    while (last + 1 < end && are_congruent(first, last + 1))
+        last++;
+
+    const bool has_rows = find_rows(stage, first, &rows);
+    for (const struct transfer *transfer = first; transfer <= last; transfer++) {
+        const bool looks_ahead = transfer < last && transfer->bytes <= MOST_PREFETCHED_BYTES;
+
+        if (has_rows)
+            move_rows(stage, &rows, transfer, looks_ahead ? transfer + 1 : transfer);
+        else
+            run_planned(stage, transfer);
+    }
+    return last + 1;
+}
+
 void copy_stage_host_step(const struct copy_stage *stage, int64_t step)
 {
     const struct transfer *transfer = transfer_at(stage, first_in_step(stage, step));
-    const struct transfer *end = transfer_at(stage, stage->count);
     struct host_copy copy;
 
     if (is_large(transfer)) {
@@ -140,6 +209,10 @@ void copy_stage_host_step(const struct copy_stage *stage, int64_t step)
         host_copy_step(&copy, step - (transfer->end_step - copy.steps));
         return;
     }
-    for (; transfer < end && transfer->end_step == step + 1; transfer++)
-        run_small(stage, transfer);
+
+    const struct transfer *end = transfer_at(stage, first_in_step(stage, step + 1));
+    while (transfer < end)
+        transfer = run_congruent(stage, transfer, end);
+    if (streams(stage) && tile_kernels_best()->fence)
+        tile_kernels_best()->fence();
 }

@@ -1,15 +1,11 @@
 #include "client/lib/local_copy.h"
 
+#include "copy/host.h"
 #include "copy/stage.h"
 #include "util/system.h"
 #include "util/text.h"
 
 #include <stdlib.h>
-
-enum {
-    STEPS_PER_THREAD = 4, /* that repay starting one */
-    MAX_THREADS = 16,
-};
 
 struct local_copy {
     struct copy_batch batch;
@@ -160,37 +156,9 @@ static tpier_status run_on_gpu(struct copy_stage *stage)
     return status;
 }
 
-struct shared_stage {
-    const struct copy_stage *stage;
-    atomic_int_fast64_t next_step;
-};
-
-static void *take_steps(void *argument)
+static void run_host_step(const void *stage, int64_t step)
 {
-    struct shared_stage *shared = argument;
-
-    for (int64_t step = shared->next_step++; step < shared->stage->steps;
-         step = shared->next_step++)
-        copy_stage_host_step(shared->stage, step);
-    return NULL;
-}
-
-static void run_on_host(const struct copy_stage *stage)
-{
-    struct shared_stage shared = { .stage = stage };
-    pthread_t helpers[MAX_THREADS - 1];
-    int64_t threads = stage->in_order ? 1 : MIN(stage->steps / STEPS_PER_THREAD, MAX_THREADS);
-    int started = 0;
-
-    if (threads > 1)
-        threads = MIN(threads, (int64_t)cpu_count());
-
-    /* A helper that cannot start only makes the copy slower. */
-    while (started < threads - 1 && !thread_start(&helpers[started], take_steps, &shared))
-        started++;
-    take_steps(&shared);
-    while (started)
-        pthread_join(helpers[--started], NULL);
+    copy_stage_host_step(stage, step);
 }
 
 tpier_status local_copy_run(struct local_copy *copy)
@@ -201,7 +169,8 @@ tpier_status local_copy_run(struct local_copy *copy)
     cancellation_block();
     while (!status && copy_stage_advance(&stage)) {
         if (stage.device == COPY_HOST)
-            run_on_host(&stage);
+            host_run_steps(run_host_step, &stage, stage.steps,
+                           stage.in_order ? 1 : HOST_COPY_ALL_CPUS);
         else
             status = run_on_gpu(&stage);
     }
