@@ -19,7 +19,7 @@ def parse_arguments() -> argparse.Namespace:
         "rows", nargs="*", metavar="ROW", help="parts of rows' names: c, pipeline, c/polling/4KiB"
     )
     parser.add_argument("--list", action="store_true", help="name the rows, and measure nothing")
-    parser.add_argument("--rounds", type=int, default=21, help="bursts each (default: 21)")
+    parser.add_argument("--rounds", type=int, default=15, help="bursts each (default: 15)")
     parser.add_argument(
         "--only", metavar="TEXT", default="", help="contenders with this in their name"
     )
