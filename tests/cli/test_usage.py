@@ -35,7 +35,7 @@ def test_version(offline):
         ("", "a command is missing"),
         ("fetch x", "unknown command 'fetch'"),
         ("put x", "put needs KEY FILE"),
-        ("rm", "rm needs KEY..."),
+        ("rm", "rm needs NAME..."),
         ("show a b", "unexpected argument 'b'"),
         ("stop now", "unexpected argument 'now'"),
         ("ls --long", "unknown option '--long'"),

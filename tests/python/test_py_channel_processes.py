@@ -2,15 +2,13 @@
 
 import multiprocessing
 import os
-import select
-import signal
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import tensorpier as tp
-from harness import PATIENCE_S
+from harness import PATIENCE_S, Daemon
 from isolation import run_python
 
 
@@ -131,15 +129,15 @@ def test_ctrl_c_ends_a_wait_and_consumes_nothing(pier):
     assert run_python(script) == "1 ()\n"
 
 
-def test_ends_raise_once_the_daemon_has_died_and_the_channel_is_drained():
-    pier = tp.connect()
-    tx, rx = pier.sender("c"), tp.connect().receiver("c")
-    for i in range(3):
-        tx.send(np.full(4, i))
-    daemon = os.pidfd_open(pier.stats()["pid"])
-    signal.pidfd_send_signal(daemon, signal.SIGKILL)
-    select.select([daemon], [], [], PATIENCE_S)
-    os.close(daemon)
+def test_ends_raise_once_the_daemon_has_died_and_the_channel_is_drained(runtime_dir):
+    daemon = Daemon(runtime_dir / "doomed", os.environ).__enter__()
+    try:
+        tx, rx = tp.connect(daemon.path).sender("c"), tp.connect(daemon.path).receiver("c")
+        for i in range(3):
+            tx.send(np.full(4, i))
+    finally:
+        daemon.process.kill()
+        daemon.process.wait()
 
     with pytest.raises(tp.Disconnected, match="daemon has gone"):
         tx.send(np.zeros(4))

@@ -1,4 +1,5 @@
 /* How long channels, their records and their memory last. */
+#include "client/lib/tensor.h"
 #include "tests/support/channels.h"
 
 #include <signal.h>
@@ -188,6 +189,33 @@ START_TEST(what_is_passed_on_is_neither_copied_nor_recycled)
 }
 END_TEST
 
+START_TEST(forwarding_reuses_the_slots_of_both_channels)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    tpier_sender *onward;
+    tpier_receiver *last;
+    uint64_t newest_block = 0;
+
+    assert_ok(tpier_sender_open(connection, "onward", NULL, &onward));
+    assert_ok(tpier_receiver_open(connection, "onward", NULL, &last));
+    for (int i = 0; i < 500; i++) {
+        send_filled(sender, 100, i % 256);
+
+        tpier_tensor *tensor = recv_tensor(receiver);
+        newest_block = MAX(newest_block, tensor->block->address.id);
+        assert_ok(try_send(onward, tensor, 0));
+        tpier_tensor_release(tensor);
+        ck_assert_int_eq(recv_value(last), i % 256);
+    }
+    ck_assert_uint_lt(newest_block, 20);
+    close_and_release(sender, receiver);
+    close_and_release(onward, last);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 START_TEST(the_daemon_copies_into_and_out_of_slots)
 {
     tpier_connection *connection = connect_to_daemon();
@@ -345,6 +373,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, deleting_a_channel_closes_its_ends);
     tcase_add_test(tests, tensors_outlast_their_end_and_its_connection);
     tcase_add_loop_test(tests, what_is_passed_on_is_neither_copied_nor_recycled, 0, 3);
+    tcase_add_test(tests, forwarding_reuses_the_slots_of_both_channels);
     tcase_add_test(tests, the_daemon_copies_into_and_out_of_slots);
     tcase_add_loop_test(tests, a_forked_child_keeps_tensors_but_no_ends, 0, 2);
     tcase_add_test(tests, a_sender_waits_for_its_own_records_to_make_room);

@@ -122,12 +122,12 @@ tpier_status sender_take_slot(tpier_sender *sender, const struct need *need,
 }
 
 /* The lease forgets its pins first, since an interrupted request may or may not replace them. */
-tpier_status sender_pin(tpier_sender *sender, struct span addresses, struct patience *patience,
+tpier_status sender_pin(tpier_sender *sender, const struct need *need, struct patience *patience,
                         struct loan **loan)
 {
+    const struct span addresses = need->pins;
     struct end *end = &sender->end;
-    tpier_status status =
-        sender_take_slot(sender, &(struct need){ .pins = addresses }, patience, loan);
+    tpier_status status = sender_take_slot(sender, need, patience, loan);
 
     if (status)
         return status;

@@ -28,6 +28,7 @@ struct draft {
     struct patience patience;
     uint64_t gpus; /* on which this process may still be writing it */
     bool has_copies;
+    bool forwards;
     struct loan *pin_loan;
 
     /* These have room for a record of so many tensors, and share one allocation. */
@@ -90,7 +91,7 @@ static struct draft *draft_begin(tpier_sender *sender, int64_t timeout)
     draft->sender = sender;
     draft->patience = (struct patience){ .timeout = timeout };
     draft->gpus = 0;
-    draft->has_copies = false;
+    draft->has_copies = draft->forwards = false;
     draft->pin_loan = NULL;
     draft->n_parts = draft->n_made = draft->n_slots = 0;
     draft->pins.size = draft->encoded.size = 0;
@@ -168,6 +169,7 @@ static tpier_status add_reference(struct draft *draft, struct part *part)
     tpier_connection *connection = draft->sender->end.connection;
     const struct block *previous = part > draft->parts ? part[-1].tensor->block : NULL;
 
+    draft->forwards |= part->tensor->block->loan != NULL;
     if (part->tensor->block->connection != connection) {
         tpier_status status = tensor_hold(connection, part->tensor, &draft->made[draft->n_made]);
 
@@ -305,7 +307,10 @@ static tpier_status place_parts(struct draft *draft)
             status = copy_parts(draft, &draft->parts[i]);
     if (status || !draft->pins.size)
         return status;
-    return sender_pin(draft->sender, buffer_span(&draft->pins), &draft->patience, &draft->pin_loan)
+
+    const struct need need = { .pins = buffer_span(&draft->pins),
+                               .pins_are_slots = draft->forwards };
+    return sender_pin(draft->sender, &need, &draft->patience, &draft->pin_loan)
                ?: add_slot(draft, draft->pin_loan);
 }
 

@@ -21,8 +21,8 @@ MUST_USE tpier_status sender_reserve(tpier_sender *sender, const tpier_tensor_sp
                                      size_t count, struct uuid gpu, struct patience *patience,
                                      tpier_tensor **tensors);
 
-/* Gives a loan of a slot with which the daemon keeps those blocks. */
-MUST_USE tpier_status sender_pin(tpier_sender *sender, struct span addresses,
+/* Gives a loan of a slot with which the daemon keeps the blocks in `need`. */
+MUST_USE tpier_status sender_pin(tpier_sender *sender, const struct need *need,
                                  struct patience *patience, struct loan **loan);
 
 void draft_free(struct draft *draft);

@@ -150,7 +150,7 @@ static uint64_t first_block(struct span pins)
 static struct lease *take_for_other_pins(struct stock *stock, struct ring *ring,
                                          const struct need *need)
 {
-    for (int i = 0; i < UNPINNED_REMEMBERED; i++)
+    for (int i = 0; !need->pins_are_slots && i < UNPINNED_REMEMBERED; i++)
         if (stock->unpinned[i] == first_block(need->pins)) {
             stock->unpinned[i] = 0;
             return NULL;

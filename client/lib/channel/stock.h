@@ -43,6 +43,8 @@ struct need {
     struct uuid gpu;
     uint64_t size;
     struct span pins;
+    bool
+        pins_are_slots; /* of other channels, which cannot come round again while they are pinned */
 };
 
 void stock_init(struct stock *stock);
