@@ -168,7 +168,7 @@ struct lease *stock_take(struct stock *stock, struct ring *ring, struct ring_wri
 {
     struct lease *lease = take_free(stock, ring, fits, need);
 
-    if (lease)
+    if (lease || (stock->count < LEAST_LEASES && need->size <= SMALL_BLOCK))
         return lease;
     writer->horizon = ring_survey(ring, writer->capacity);
     collect_taken(stock, ring, writer->horizon.passed);
