@@ -14,12 +14,15 @@ sim_cpp_args = sim_c_args + [
   '-Wno-unknown-pragmas', '-g1', # full debug information would take longer than the code
 ]
 sim_link_args = ['-Wl,-z,nodelete', '-Wl,-T,' + meson.current_source_dir() / 'shared_memory.ld']
+
+# Level 3 unrolls the kernels' loops, which doubles their speed, but builds slowly with sanitizers.
+sim_optimization = get_option('b_sanitize') == 'none' ? '3' : '2'
 sim_library = {
   'dependencies': [util, cuda_headers, cc.find_library('m')],
   'gnu_symbol_visibility': 'hidden',
   'link_depends': files('shared_memory.ld'),
   'link_language': 'c',
-  'override_options': ['optimization=2', 'b_lto=false'],
+  'override_options': ['optimization=' + sim_optimization, 'b_lto=false'],
 }
 
 cuda_sim = shared_library(

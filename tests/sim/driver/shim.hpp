@@ -48,7 +48,8 @@ template <typename Pointer> static inline Pointer device_cast(uint8_t *bytes)
     return static_cast<Pointer>(static_cast<void *>(bytes));
 }
 
-static inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors)
+static inline __attribute__((always_inline)) uint32_t __byte_perm(uint32_t low, uint32_t high,
+                                                                  uint32_t selectors)
 {
     const uint64_t bytes = uint64_t(high) << 32 | low;
     const auto selected = [=](int i) {
