@@ -223,6 +223,12 @@ static void run_tile(struct pipeline *pipeline, const struct tile *tile, int64_t
         .streaming = copy->streaming,
     };
 
+    /* Writing out prefetches as it reads, so where src is one run it can keep that coming too. */
+    if (src_ahead && !copy->direct && pipeline->readahead.n_runs == 1) {
+        const uint64_t run = tile->src + (uint64_t)(src_ahead + pipeline->readahead.runs[0]);
+
+        job.src_ahead = (int64_t)(run - (uintptr_t)job.src);
+    }
     write_out(copy, tile, &job);
 }
 

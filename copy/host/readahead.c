@@ -5,17 +5,29 @@
 enum {
     GROUP_BYTES = 128 << 10, /* two groups share the second level of cache */
     STREAMS = 8,             /* memory serves these faster than one, and than 32 */
+    LONG_RUN = 8 * CACHE_LINE,
 };
+
+/* Whether a loop leaves out so little that the CPU sees one stream. */
+static bool continues(int64_t run_size, const struct loop *loop)
+{
+    return loop->src - run_size < (run_size < LONG_RUN ? CACHE_LINE : LONG_RUN / 4);
+}
+
+/* The CPU follows so few runs by itself. */
+static bool is_nearly_sequential(const struct readahead *readahead)
+{
+    return readahead->n_runs < STREAMS / 2;
+}
 
 void readahead_init(struct readahead *readahead, const struct nest *nest)
 {
     struct nest runs = *nest;
     struct nest_cursor run = nest_follow_src(&runs);
 
-    /* A run takes in each loop that leaves out no whole line. */
     while (runs.rank && runs.loops[runs.rank - 1].src == 0)
         runs.rank--;
-    while (runs.rank && runs.loops[0].src < runs.cell + CACHE_LINE) {
+    while (runs.rank && continues(runs.cell, &runs.loops[0])) {
         const struct loop loop = nest_take_innermost(&runs);
 
         runs.cell += (loop.extent - 1) * loop.src;
@@ -27,7 +39,8 @@ void readahead_init(struct readahead *readahead, const struct nest *nest)
         readahead->runs[readahead->n_runs++] = run.src;
     while (readahead->n_runs < MAX_TILE_RUNS && nest_advance(&runs, &run));
 
-    const int64_t tiles = GROUP_BYTES / (readahead->n_runs * runs.cell);
+    const int64_t tiles =
+        is_nearly_sequential(readahead) ? 1 : GROUP_BYTES / (readahead->n_runs * runs.cell);
     readahead->group_tiles = (int)MIN(MAX(tiles, 1), MAX_GROUP_TILES);
 }
 
@@ -42,8 +55,7 @@ static ALWAYS_INLINE void touch_runs(uint64_t tile, const int64_t *runs, int cou
 
 void readahead_group(const struct readahead *readahead, const uint64_t *tiles, int count)
 {
-    /* The CPU follows so few runs by itself, while the kernels work. */
-    if (readahead->n_runs < STREAMS / 2)
+    if (is_nearly_sequential(readahead))
         return;
 
     for (int first = 0; first < readahead->n_runs; first += STREAMS) {
