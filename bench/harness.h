@@ -46,6 +46,5 @@ void put_tensor(tpier_connection *connection, const char *key, tpier_tensor *ten
 
 void bench_get(void);
 void bench_publish(void);
-void bench_host_copies(void);
 void bench_batches(void);
 void bench_idle(void);

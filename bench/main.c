@@ -8,8 +8,10 @@ static const struct {
     const char *name;
     void (*run)(void);
 } benchmarks[] = {
-    { "get", bench_get },         { "publish", bench_publish }, { "copies", bench_host_copies },
-    { "batches", bench_batches }, { "idle", bench_idle },
+    { "get", bench_get },
+    { "publish", bench_publish },
+    { "batches", bench_batches },
+    { "idle", bench_idle },
 };
 
 static bool run_named(const char *name)
@@ -30,7 +32,7 @@ int main(int argc, char **argv)
         benchmarks[i].run();
     for (int i = 1; i < argc; i++) {
         if (!run_named(argv[i])) {
-            fputs("Usage: bench [get | publish | copies | batches | idle]...\n", stderr);
+            fputs("Usage: bench [get | publish | batches | idle]...\n", stderr);
             return 2;
         }
     }

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -60,22 +61,30 @@ static bool report(pid_t child, const struct test *test, const char *set)
     return passed;
 }
 
-int main(void)
+static bool run_set(const char *name, const struct tile_kernels *kernels)
 {
-    const struct tile_kernels *best = tile_kernels_best();
-    const bool has_vector = best != &tile_kernels_portable;
+    pid_t children[ARRAY_SIZE(tests)];
     bool passed = true;
 
-    setlinebuf(stdout);
-    printf("1..%zu\n", 2 * ARRAY_SIZE(tests));
-    for (const struct test *test = tests; test < tests + ARRAY_SIZE(tests); test++) {
-        const pid_t portable = start(test, &tile_kernels_portable);
+    for (size_t i = 0; i < ARRAY_SIZE(tests); i++)
+        children[i] = start(&tests[i], kernels);
+    for (size_t i = 0; i < ARRAY_SIZE(tests); i++)
+        passed &= report(children[i], &tests[i], name);
+    return passed;
+}
 
-        if (has_vector)
-            passed &= report(start(test, best), test, "vector");
-        else
-            printf("ok - vector: %s # SKIP this CPU has no vector kernels\n", test->name);
-        passed &= report(portable, test, "portable");
-    }
+/* With the argument "vector", it leaves out the portable kernels. */
+int main(int argc, char **argv)
+{
+    const bool vector = tile_kernels_best() != &tile_kernels_portable;
+    const bool portable = argc < 2 || strcmp(argv[1], "vector") != 0;
+    bool passed = vector || portable;
+
+    setlinebuf(stdout);
+    printf("1..%zu\n", (size_t)(vector + portable) * ARRAY_SIZE(tests));
+    if (vector)
+        passed &= run_set("vector", tile_kernels_best());
+    if (portable)
+        passed &= run_set("portable", &tile_kernels_portable);
     return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
