@@ -147,10 +147,13 @@ static enum ring_slot_use use_of(uint64_t state, uint32_t lease)
     return state & (OWNED | PINNED) ? RING_SLOT_BUSY : RING_SLOT_FREE;
 }
 
+void ring_slot_prefetch(const struct ring *ring, uint32_t slot)
+{
+    prefetch_for_write(&ring->slots[slot]);
+}
+
 enum ring_slot_use ring_slot_use(const struct ring *ring, uint32_t slot, uint32_t lease)
 {
-    /* A sender asks this about a slot that it is about to write. */
-    prefetch_for_write(&ring->slots[slot]);
     return use_of(ring->slots[slot].state, lease);
 }
 
@@ -303,6 +306,15 @@ static bool hold_and_advance(struct ring *ring, const struct ring_reader *reader
     return false;
 }
 
+bool ring_peek(const struct ring *ring, const struct ring_reader *reader, uint32_t *slot)
+{
+    const uint64_t position = ring->groups[reader->group].cursor & POSITION_MASK;
+    const uint64_t entry = entry_at(ring, position);
+
+    *slot = (uint32_t)(entry % (1U << SLOT_BITS));
+    return entry_age(entry, position) >= 0;
+}
+
 enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
                             struct ring_claim *claim)
 {
@@ -338,13 +350,10 @@ enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
     return RING_CONTENDED;
 }
 
-uint32_t ring_slot_read(const struct ring *ring, uint32_t slot,
-                        uint8_t contents[static RING_INLINE_BYTES])
+const uint8_t *ring_slot_contents(const struct ring *ring, uint32_t slot, uint32_t *record_size)
 {
-    const uint32_t size = ring->slots[slot].record_size;
-
-    memcpy(contents, ring->slots[slot].record, MIN(size, RING_INLINE_BYTES));
-    return size;
+    *record_size = ring->slots[slot].record_size;
+    return ring->slots[slot].record;
 }
 
 /* In the order in which a record can change hands: a group, its receiver, and then a pin. */
@@ -377,11 +386,6 @@ void ring_read_cause(const struct ring *ring, char cause[static RING_CAUSE_BYTES
 uint32_t ring_count_groups(const struct ring *ring)
 {
     return ring->n_groups;
-}
-
-bool ring_is_deleted(const struct ring *ring)
-{
-    return ring->deleted;
 }
 
 /*

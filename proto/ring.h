@@ -101,6 +101,9 @@ enum ring_slot_use {
     RING_SLOT_REVOKED,
 };
 
+/* For a sender that is about to look at a slot, and then write it. */
+void ring_slot_prefetch(const struct ring *ring, uint32_t slot);
+
 enum ring_slot_use ring_slot_use(const struct ring *ring, uint32_t slot, uint32_t lease);
 
 /* Takes a drained slot for its sender, if the result is RING_SLOT_FREE. */
@@ -151,13 +154,15 @@ struct ring_claim {
     uint32_t slot;
 };
 
+/* Only a hint: the slot that ring_claim() would try for, if there seems to be one. */
+bool ring_peek(const struct ring *ring, const struct ring_reader *reader, uint32_t *slot);
+
 /* Then call ring_wake_senders(). */
 enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
                             struct ring_claim *claim);
 
-/* Copies what ring_slot_describe() was given, and returns the record's size. */
-uint32_t ring_slot_read(const struct ring *ring, uint32_t slot,
-                        uint8_t contents[static RING_INLINE_BYTES]);
+/* What ring_slot_describe() was given. These bytes are shared: copy them before checking them. */
+const uint8_t *ring_slot_contents(const struct ring *ring, uint32_t slot, uint32_t *record_size);
 
 /* Whether nobody else has a claimed record, or ever will. */
 bool ring_slot_is_exclusive(const struct ring *ring, uint32_t slot,
@@ -176,7 +181,11 @@ struct ring_senders ring_senders(const struct ring *ring);
 void ring_read_cause(const struct ring *ring, char cause[static RING_CAUSE_BYTES]);
 
 uint32_t ring_count_groups(const struct ring *ring);
-bool ring_is_deleted(const struct ring *ring);
+
+static inline bool ring_is_deleted(const struct ring *ring)
+{
+    return ring->deleted;
+}
 
 /* ---- Sleeping: set an alarm, look at the ring once more, and only then sleep. */
 

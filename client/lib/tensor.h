@@ -24,6 +24,25 @@ static inline size_t tensor_size(int ndim)
 tpier_tensor *tensor_embed(void *memory, struct block *block, const struct view *view,
                            bool read_only);
 
+/* Gives an embedded tensor that has been released its first reference again. */
+static inline tpier_tensor *tensor_revive(tpier_tensor *tensor)
+{
+    atomic_store_explicit(&tensor->references, 1, memory_order_relaxed);
+    return tensor;
+}
+
+/* Where a host tensor that has been used begins, or else NULL. It never maps anything. */
+static inline const void *tensor_address_hint(const tpier_tensor *tensor)
+{
+    const struct block *block = tensor->block;
+    const uint64_t mapping = tensor->info.read_only ? block->segment->read_only_address
+                                                    : block->segment->writable_address;
+
+    return mapping && !block->on_gpu
+               ? (const void *)(uintptr_t)(mapping + block->address.base + tensor->info.byte_offset)
+               : NULL;
+}
+
 /* Puts a tensor's name in front of this thread's error. */
 MUST_USE tpier_status tensor_blame(tpier_status status, const char *name);
 

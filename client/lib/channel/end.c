@@ -4,7 +4,6 @@
 #include "client/lib/full_name.h"
 #include "client/lib/process.h"
 
-#include <linux/futex.h>
 #include <stdlib.h>
 
 void end_notify(struct end *end, const struct message *notice)
@@ -160,7 +159,7 @@ void end_confirm_close(struct end *end)
     error_restore(&callers);
 }
 
-tpier_status end_check_open(const struct end *end)
+tpier_status end_say_why_closed(const struct end *end)
 {
     const char *kind = end->is_sender ? "sender" : "receiver";
 
@@ -171,20 +170,7 @@ tpier_status end_check_open(const struct end *end)
     if (end->is_closed)
         return error_set(TPIER_ERR_CLOSED, "this %s on channel %s was closed", kind,
                          end->channel.text);
-    if (ring_is_deleted(end->ring))
-        return error_set(TPIER_ERR_CLOSED, "channel %s was deleted", end->channel.text);
-    return TPIER_OK;
-}
-
-bool end_daemon_has_gone(const struct end *end)
-{
-    return end->daemon_gone || (end->lifeline && *end->lifeline & FUTEX_OWNER_DIED);
-}
-
-tpier_status end_check_daemon(const struct end *end)
-{
-    return end_daemon_has_gone(end) ? error_set(TPIER_ERR_CONNECTION, "the daemon has gone")
-                                    : TPIER_OK;
+    return error_set(TPIER_ERR_CLOSED, "channel %s was deleted", end->channel.text);
 }
 
 tpier_status tpier_channel_delete(tpier_connection *connection, const char *channel)

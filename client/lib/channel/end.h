@@ -10,6 +10,8 @@
 #include "client/lib/connection.h"
 #include "util/text.h"
 
+#include <linux/futex.h>
+
 struct end {
     pthread_mutex_t lock;
     LIST_ENTRY(end) link; /* in its connection; process.c guards this */
@@ -57,8 +59,22 @@ void end_unmark(struct end *end);
 /* Sends the daemon a notice. Without the connection's lock. */
 void end_notify(struct end *end, const struct message *notice);
 
-/* Fails if the end is closed, or its channel has been deleted. */
-MUST_USE tpier_status end_check_open(const struct end *end);
+MUST_USE tpier_status end_say_why_closed(const struct end *end);
 
-bool end_daemon_has_gone(const struct end *end);
-MUST_USE tpier_status end_check_daemon(const struct end *end);
+static inline tpier_status end_check_open(const struct end *end)
+{
+    return end->is_inherited || end->is_closed || ring_is_deleted(end->ring)
+               ? end_say_why_closed(end)
+               : TPIER_OK;
+}
+
+static inline bool end_daemon_has_gone(const struct end *end)
+{
+    return end->daemon_gone || (end->lifeline && *end->lifeline & FUTEX_OWNER_DIED);
+}
+
+static inline tpier_status end_check_daemon(const struct end *end)
+{
+    return end_daemon_has_gone(end) ? error_set(TPIER_ERR_CONNECTION, "the daemon has gone")
+                                    : TPIER_OK;
+}

@@ -23,26 +23,27 @@ static int compare_borrowed(const struct block *a, const struct block *b)
 
 TREE_DEFINE(borrowed_tree, block, link, compare_borrowed)
 
+static void return_segment(struct block *block, bool only_on_gpu)
+{
+    if (block->segment && (block->on_gpu || !only_on_gpu)) {
+        ledger_return_segment(block->connection, block->segment);
+        block->segment = NULL;
+    }
+}
+
 /* A host segment is kept for the next use. A GPU's must be free to close, and to be freed. */
 static void return_segments(struct loan *loan, bool only_on_gpu)
 {
-    tpier_connection *connection = loan->end->connection;
-
-    connection_lock(connection);
-    for (size_t i = 0; i < loan->blocks_capacity; i++) {
-        struct block *block = &loan->blocks[i];
-
-        if (block->segment && (block->on_gpu || !only_on_gpu)) {
-            ledger_return_segment(connection, block->segment);
-            block->segment = NULL;
-        }
-    }
-    connection_unlock(connection);
+    connection_lock(loan->end->connection);
+    return_segment(&loan->spill, only_on_gpu);
+    for (size_t i = 0; i < loan->blocks_capacity; i++)
+        return_segment(&loan->blocks[i], only_on_gpu);
+    connection_unlock(loan->end->connection);
 }
 
 static void loan_free(struct loan *loan)
 {
-    if (loan->blocks)
+    if (loan->end)
         return_segments(loan, false);
     free(loan->blocks);
     buffer_deinit(&loan->storage);
@@ -57,22 +58,30 @@ static void unlist(struct loans *loans, struct loan *loan)
     loan->is_indexed = false;
 }
 
+static void add_spare(struct loans *loans, struct loan *loan)
+{
+    if (loans->n_spare == MAX_SPARE_LOANS) {
+        loan_free(loan);
+        return;
+    }
+    loan->next_spare = loans->spare;
+    loans->spare = loan;
+    loans->n_spare++;
+}
+
 static void collect_returned(struct loans *loans)
 {
-    struct loan *next = atomic_exchange(&loans->returned, NULL);
+    struct loan *next = loans->returned ? atomic_exchange(&loans->returned, NULL) : NULL;
 
     while (next) {
         struct loan *loan = next;
+        struct loan **place = &loans->by_slot[loan->claim.slot % REMEMBERED_SLOTS];
 
         next = loan->next_spare;
         unlist(loans, loan);
-        if (loans->n_spare == MAX_SPARE_LOANS) {
-            loan_free(loan);
-            continue;
-        }
-        loan->next_spare = loans->spare;
-        loans->spare = loan;
-        loans->n_spare++;
+        if (*place)
+            add_spare(loans, *place);
+        *place = loan;
     }
 }
 
@@ -88,14 +97,16 @@ static struct loan *take_spare(struct loans *loans)
 void loans_deinit(struct loans *loans)
 {
     collect_returned(loans);
+    for (int i = 0; i < REMEMBERED_SLOTS; i++)
+        if (loans->by_slot[i])
+            loan_free(loans->by_slot[i]);
     while (loans->spare)
         loan_free(take_spare(loans));
 }
 
 tpier_status loans_prepare(struct loans *loans)
 {
-    if (!loans->spare)
-        collect_returned(loans);
+    collect_returned(loans);
     if (loans->spare)
         return TPIER_OK;
     loans->spare = calloc(1, sizeof *loans->spare);
@@ -105,16 +116,17 @@ tpier_status loans_prepare(struct loans *loans)
 
 struct loan *loan_begin(struct end *end, struct ring_claim claim)
 {
-    struct loan *loan = take_spare(&end->loans);
+    struct loan **place = &end->loans.by_slot[claim.slot % REMEMBERED_SLOTS];
+    struct loan *loan = *place ? *place : take_spare(&end->loans);
 
+    *place = NULL;
     atomic_store_explicit(&loan->references, 1, memory_order_relaxed);
     atomic_store_explicit(&loan->sending, NULL, memory_order_relaxed);
     atomic_store_explicit(&loan->is_ready, false, memory_order_relaxed);
     loan->end = end;
     loan->claim = claim;
     loan->forks = end->connection->forks;
-    loan->on_gpu = false;
-    loan->n_blocks = 0;
+    loan->spill.connection = end->connection;
     LIST_INSERT_HEAD(&end->loans.fresh, loan, link);
     end->marks++;
     return loan;
@@ -122,6 +134,7 @@ struct loan *loan_begin(struct end *end, struct ring_claim claim)
 
 tpier_status loan_reserve_blocks(struct loan *loan, size_t n_blocks)
 {
+    loan->is_reusable = false;
     loan->n_blocks = 0;
     if (n_blocks <= loan->blocks_capacity)
         return TPIER_OK;
@@ -143,9 +156,7 @@ static tpier_status borrow_segment(tpier_connection *connection, const struct me
     struct block *block = context;
 
     (void)reply;
-    if (block->segment)
-        ledger_return_segment(connection, block->segment);
-    block->segment = NULL;
+    return_segment(block, false);
 
     tpier_status status =
         ledger_borrow_segment(&connection->ledger, block->address.segment, &block->segment);
@@ -189,6 +200,18 @@ static tpier_status find_segment(struct block *block)
     return status;
 }
 
+tpier_status block_borrow(struct block *block, const struct block_address *address, bool writable)
+{
+    block->address = *address;
+    block->writable = writable;
+
+    tpier_status status =
+        block->segment && block->segment->id == address->segment ? TPIER_OK : find_segment(block);
+    if (!status && !segment_contains(block->segment, address))
+        return error_set(TPIER_ERR_DAMAGED, "it names a block that lies in no segment");
+    return status;
+}
+
 tpier_status loan_borrow(struct loan *loan, const struct block_address *address, bool writable,
                          struct block **block)
 {
@@ -199,26 +222,11 @@ tpier_status loan_borrow(struct loan *loan, const struct block_address *address,
         return TPIER_OK;
     }
 
-    next->address = *address;
-    next->writable = writable;
-    if (!next->segment || next->segment->id != address->segment) {
-        tpier_status status = find_segment(next);
-
-        if (status)
-            return status;
-    }
-    loan->on_gpu |= next->on_gpu;
-    if (!segment_contains(next->segment, address))
-        return error_set(TPIER_ERR_DAMAGED, "it names a block that lies in no segment");
-    loan->n_blocks++;
+    tpier_status status = block_borrow(next, address, writable);
+    loan->on_gpu |= next->segment && next->on_gpu;
+    loan->n_blocks += !status;
     *block = next;
-    return TPIER_OK;
-}
-
-void loan_share(struct loan *loan, size_t references)
-{
-    atomic_store_explicit(&loan->references, references, memory_order_relaxed);
-    atomic_store_explicit(&loan->is_ready, true, memory_order_release);
+    return status;
 }
 
 struct block *borrowed_block_ref(struct block *block)
@@ -257,10 +265,14 @@ void loan_finish(struct loan *loan)
     clear_mark(end, loan->claim.slot, loan->forks);
     for (size_t i = 0; end->is_inherited && i < loan->n_blocks; i++)
         block_unref(loan->blocks[i].held);
-    if (loan->on_gpu)
+    if (loan->on_gpu) {
         return_segments(loan, true);
-    if (loan->storage.capacity > MAX_SPARE_STORAGE)
+        loan->is_reusable = loan->on_gpu = false;
+    }
+    if (loan->storage.capacity > MAX_SPARE_STORAGE) {
         buffer_deinit(&loan->storage);
+        loan->is_reusable = false;
+    }
 
     loan->next_spare = atomic_load_explicit(&end->loans.returned, memory_order_relaxed);
     while (!atomic_compare_exchange_weak(&end->loans.returned, &loan->next_spare, loan))

@@ -27,6 +27,12 @@ struct loan {
     size_t blocks_capacity; /* those past `n_blocks` may still have segments from earlier uses */
     struct buffer storage;
 
+    /* A stream's records are mostly alike, so a slot's next use may find all of this still true. */
+    bool is_reusable;
+    size_t n_tensors;
+    tpier_record *record; /* a receiver's */
+    struct block spill;   /* where a long encoding lies */
+
     /* Only a reservation has these. */
     struct lease *lease;
     struct block_address leased;
@@ -39,12 +45,17 @@ struct loan {
     struct loan *next_spare;
 };
 
+enum {
+    REMEMBERED_SLOTS = 64
+};
+
 /* An end's loans. All zeros is none. */
 struct loans {
     LIST_HEAD(loan_list, loan) fresh;
-    struct loan_list indexed;             /* once someone has looked for an address */
-    RB_HEAD(borrowed_tree, block) blocks; /* of those */
-    struct loan *_Atomic returned;        /* by any thread, without the lock; still in a list */
+    struct loan_list indexed;               /* once someone has looked for an address */
+    RB_HEAD(borrowed_tree, block) blocks;   /* of those */
+    struct loan *_Atomic returned;          /* by any thread, without the lock; still in a list */
+    struct loan *by_slot[REMEMBERED_SLOTS]; /* spare ones, where their last slots are */
     struct loan *spare;
     unsigned n_spare;
 };
@@ -70,12 +81,20 @@ void loans_after_fork(struct loans *loans);
 /* Empties the loan, and makes room for so many blocks. */
 MUST_USE tpier_status loan_reserve_blocks(struct loan *loan, size_t n_blocks);
 
-/* Adds a block, unless it was the last one added. The address need not be trusted. */
+/* Points one of a loan's blocks at an address, which need not be trusted. */
+MUST_USE tpier_status block_borrow(struct block *block, const struct block_address *address,
+                                   bool writable);
+
+/* Adds a block, unless it was the last one added. */
 MUST_USE tpier_status loan_borrow(struct loan *loan, const struct block_address *address,
                                   bool writable, struct block **block);
 
 /* Hands the loan to as many owners: its tensors, and perhaps a record. */
-void loan_share(struct loan *loan, size_t references);
+static inline void loan_share(struct loan *loan, size_t references)
+{
+    atomic_store_explicit(&loan->references, references, memory_order_relaxed);
+    atomic_store_explicit(&loan->is_ready, true, memory_order_release);
+}
 
 void loan_unref(struct loan *loan);
 

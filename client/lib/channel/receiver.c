@@ -6,6 +6,7 @@
 #include "client/lib/channel/unpack.h"
 #include "client/lib/channel/wait.h"
 #include "client/lib/full_name.h"
+#include "client/lib/record.h"
 
 #include <stdlib.h>
 
@@ -71,6 +72,19 @@ static tpier_status report_end(tpier_receiver *receiver, struct ring_senders sen
                      cause);
 }
 
+/* The data of a slot's last record is likely the next one's, and can travel while that is claimed.
+ */
+static void prefetch_next(const struct end *end)
+{
+    uint32_t slot;
+    const struct loan *last = ring_peek(end->ring, &end->reader, &slot)
+                                  ? end->loans.by_slot[slot % REMEMBERED_SLOTS]
+                                  : NULL;
+
+    if (last && last->is_reusable && last->n_blocks)
+        __builtin_prefetch(tensor_address_hint(last->record->info.tensors[0].tensor));
+}
+
 /* What ends a stream is read before the ring is, so that no record can come in between. */
 static tpier_status claim_one(tpier_receiver *receiver, struct loan_queue *claimed)
 {
@@ -82,6 +96,7 @@ static tpier_status claim_one(tpier_receiver *receiver, struct loan_queue *claim
 
     if (status)
         return status;
+    prefetch_next(end);
 
     const enum ring_result result = ring_claim(end->ring, &end->reader, &claim);
     if (result == RING_DONE) {

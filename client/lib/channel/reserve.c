@@ -170,16 +170,53 @@ static tpier_status lay_out(const tpier_tensor_spec *spec, struct view *view, ui
     return TPIER_OK;
 }
 
-static tpier_status furnish(struct loan *loan, size_t handles_size, struct block **block)
+static bool has_spec(const tpier_tensor *tensor, const tpier_tensor_spec *spec)
 {
-    loan->storage.size = 0;
-    if (!buffer_reserve(&loan->storage, handles_size))
-        return error_no_memory();
+    bool same = dtype_equal(tensor->info.dtype, spec->dtype) && tensor->info.ndim == spec->ndim;
 
+    for (int i = 0; same && i < spec->ndim; i++)
+        same = tensor->info.shape[i] == spec->shape[i];
+    return same;
+}
+
+static bool can_revive(const struct loan *loan, const tpier_tensor_spec *specs, size_t count)
+{
+    const uint8_t *handle = loan->storage.data;
+    bool same = loan->is_reusable && loan->n_tensors == count &&
+                loan->blocks[0].address.id == loan->leased.id;
+
+    for (size_t i = 0; same && i < count; handle += tensor_size(specs[i++].ndim))
+        same = has_spec((const tpier_tensor *)handle, &specs[i]);
+    return same;
+}
+
+/* Embeds the tensors in the loan, one after another. Their specs have been checked. */
+static tpier_status furnish(struct loan *loan, const tpier_tensor_spec *specs, size_t count)
+{
+    struct block *block;
+    uint64_t size = 0;
     tpier_status status =
-        loan_reserve_blocks(loan, 1) ?: loan_borrow(loan, &loan->leased, true, block);
-    if (!status && loan->is_first_use)
-        block_prefault(*block);
+        loan_reserve_blocks(loan, 1) ?: loan_borrow(loan, &loan->leased, true, &block);
+
+    loan->storage.size = 0;
+    for (size_t i = 0; i < count && !status; i++)
+        size += tensor_size(specs[i].ndim);
+    if (status || !buffer_reserve(&loan->storage, size))
+        return status ? status : error_no_memory();
+    if (loan->is_first_use)
+        block_prefault(block);
+
+    uint8_t *handle = loan->storage.data;
+    size = 0;
+    for (size_t i = 0; i < count && !status; handle += tensor_size(specs[i++].ndim)) {
+        struct view view;
+
+        status = lay_out(&specs[i], &view, &size);
+        if (!status)
+            tensor_embed(handle, block, &view, false);
+    }
+    loan->n_tensors = count;
+    loan->is_reusable = !status;
     return status;
 }
 
@@ -187,33 +224,25 @@ tpier_status sender_reserve(tpier_sender *sender, const tpier_tensor_spec *specs
                             struct uuid gpu, struct patience *patience, tpier_tensor **tensors)
 {
     struct need need = { .gpu = gpu };
-    size_t handles_size = 0;
     struct view view;
-    struct block *block;
     struct loan *loan;
     tpier_status status = TPIER_OK;
 
-    for (size_t i = 0; i < count && !status; i++) {
+    for (size_t i = 0; i < count && !status; i++)
         status = lay_out(&specs[i], &view, &need.size);
-        handles_size += tensor_size(specs[i].ndim);
-    }
     if (!status)
         status = sender_take_slot(sender, &need, patience, &loan);
     if (status)
         return status;
-    status = furnish(loan, handles_size, &block);
+    status = can_revive(loan, specs, count) ? TPIER_OK : furnish(loan, specs, count);
     if (status) {
         loan_unref(loan);
         return status;
     }
 
     uint8_t *handle = loan->storage.data;
-    uint64_t size = 0;
-    for (size_t i = 0; i < count; handle += tensor_size(specs[i++].ndim)) {
-        if (count > 1)
-            (void)!lay_out(&specs[i], &view, &size);
-        tensors[i] = tensor_embed(handle, block, &view, false);
-    }
+    for (size_t i = 0; i < count; handle += tensor_size(specs[i++].ndim))
+        tensors[i] = tensor_revive((tpier_tensor *)handle);
     loan_share(loan, count);
     return TPIER_OK;
 }

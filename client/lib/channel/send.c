@@ -388,8 +388,13 @@ static tpier_status try_publish(struct end *end, void *context)
     if (result != RING_DONE)
         return end_explain(end, result);
     ring_wake_receivers(end->ring);
-    for (size_t i = 0; i < draft->n_slots; i++)
-        draft->loans[i]->lease->sent_until = position + 1;
+    for (size_t i = 0; i < draft->n_slots; i++) {
+        const struct loan *loan = draft->loans[i];
+
+        loan->lease->sent_until = position + 1;
+        if (loan != draft->pin_loan)
+            loan->lease->data = tensor_address_hint((const tpier_tensor *)loan->storage.data);
+    }
     stock_prepare(&sender->stock, end->ring, &sender->writer);
     return TPIER_OK;
 }

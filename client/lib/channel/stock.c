@@ -1,5 +1,7 @@
 #include "client/lib/channel/stock.h"
 
+#include "util/system.h"
+
 #include <stdlib.h>
 
 enum {
@@ -63,10 +65,13 @@ static void file_under(struct stock *stock, struct lease *lease, enum ring_slot_
 static void examine(struct stock *stock, const struct ring *ring, struct lease *lease,
                     uint64_t passed)
 {
-    enum ring_slot_use use = ring_slot_use(ring, lease->slot, lease->number);
+    ring_slot_prefetch(ring, lease->slot);
 
+    enum ring_slot_use use = ring_slot_use(ring, lease->slot, lease->number);
     if (use == RING_SLOT_FREE && !ring_slot_is_drained(ring, lease->slot, passed))
         use = RING_SLOT_BUSY;
+    if (use == RING_SLOT_FREE && lease->data)
+        prefetch_for_write(lease->data);
     file_under(stock, lease, use);
 }
 
@@ -170,6 +175,13 @@ struct lease *stock_take(struct stock *stock, struct ring *ring, struct ring_wri
 
     if (lease || (stock->count < LEAST_LEASES && need->size <= SMALL_BLOCK))
         return lease;
+
+    /* The oldest is the likeliest, and its lines can travel while the cursors do. */
+    const struct lease *oldest = TAILQ_FIRST(&stock->taken);
+    if (oldest)
+        ring_slot_prefetch(ring, oldest->slot);
+    if (oldest && oldest->data)
+        prefetch_for_write(oldest->data);
     writer->horizon = ring_survey(ring, writer->capacity);
     collect_taken(stock, ring, writer->horizon.passed);
     lease = take_free(stock, ring, fits, need);
@@ -217,6 +229,7 @@ tpier_status stock_add(struct stock *stock, struct ring *ring, const struct need
         (struct block_address){ leased->block, leased->segment, leased->base, leased->size };
     added->gpu = need->gpu;
     added->is_for_pins = need->pins.size;
+    added->data = NULL;
     added->pins.size = 0;
     stock->count++;
     *lease = take(stock, ring, added) ? added : NULL;

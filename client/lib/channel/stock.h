@@ -17,6 +17,7 @@ struct lease {
     struct block_address block;
     struct uuid gpu;
     uint64_t sent_until; /* the ring's copy is in a cache line that receivers are using */
+    const void *data;    /* where it was last written, if that is known: only for prefetching */
     bool is_for_pins;
     struct buffer pins; /* the addresses that the daemon is known to keep with it */
 };

@@ -10,42 +10,47 @@ static tpier_status damaged(tpier_status status)
     return status ? TPIER_ERR_DAMAGED : TPIER_OK;
 }
 
-static tpier_status read_spilled(struct loan *loan, uint32_t size)
+static tpier_status find_spilled(struct loan *loan, const uint8_t *contents, struct span *encoding)
 {
-    const struct block_address address =
-        block_address_read(&(struct reader){ .rest = { loan->storage.data, RING_INLINE_BYTES } });
-    struct block *block;
-    uint64_t base;
+    struct block_address address;
+    uint8_t private[sizeof address];
+    uint64_t base = 0;
 
-    if (size > LIMIT_FRAME_BYTES || size > address.size)
+    memcpy(private, contents, sizeof private);
+    address = block_address_read(&(struct reader){ .rest = { private, sizeof private } });
+    if (encoding->size > LIMIT_FRAME_BYTES || encoding->size > address.size)
         return error_set(TPIER_ERR_DAMAGED, "its size makes no sense");
 
-    tpier_status status =
-        loan_reserve_blocks(loan, 1) ?: loan_borrow(loan, &address, false, &block);
-    if (!status && block->on_gpu)
-        status = error_set(TPIER_ERR_DAMAGED, "its description is on a GPU");
+    tpier_status status = block_borrow(&loan->spill, &address, false);
+    if (loan->spill.segment && loan->spill.on_gpu) {
+        loan->on_gpu = true;
+        return error_set(TPIER_ERR_DAMAGED, "its description is on a GPU");
+    }
     if (!status)
-        status = block_map(block, false, &base);
-    if (status)
-        return status;
-    if (!buffer_reserve(&loan->storage, size))
-        return error_no_memory();
-    memcpy(loan->storage.data, (const void *)(uintptr_t)base, size);
-    return TPIER_OK;
+        status = block_map(&loan->spill, false, &base);
+    encoding->data = (const uint8_t *)(uintptr_t)base;
+    return status;
+}
+
+/* Gives bytes that are still shared. */
+static tpier_status find_encoding(struct loan *loan, struct span *encoding)
+{
+    uint32_t size;
+    const uint8_t *contents = ring_slot_contents(loan->end->ring, loan->claim.slot, &size);
+
+    *encoding = (struct span){ contents, size };
+    return size > RING_INLINE_BYTES ? find_spilled(loan, contents, encoding) : TPIER_OK;
 }
 
 /* The encoding is checked only once it is private, at the start of the loan's storage. */
-static tpier_status read_encoding(struct loan *loan)
+static tpier_status copy_encoding(struct loan *loan, struct span encoding)
 {
+    loan->is_reusable = false;
     loan->storage.size = 0;
-    if (!buffer_reserve(&loan->storage, RING_INLINE_BYTES))
+    if (!buffer_reserve(&loan->storage, encoding.size))
         return error_no_memory();
-
-    const uint32_t size = ring_slot_read(loan->end->ring, loan->claim.slot, loan->storage.data);
-    tpier_status status = size > RING_INLINE_BYTES ? read_spilled(loan, size) : TPIER_OK;
-    if (!status)
-        loan->storage.size = size;
-    return status;
+    buffer_put(&loan->storage, encoding.data, encoding.size);
+    return TPIER_OK;
 }
 
 /* After the encoding come the tensors, and then the record. Each of its parts bounds one of theirs.
@@ -72,11 +77,13 @@ static tpier_status make_room(struct loan *loan, struct record_reader *reader,
     return loan_reserve_blocks(loan, reader->n_tensors);
 }
 
-static tpier_status build(struct loan *loan, bool writable, struct record_builder *builder)
+static tpier_status build(struct loan *loan, struct span encoding, bool writable)
 {
+    struct record_builder builder;
     struct record_reader reader;
     uint8_t *handle;
-    tpier_status status = read_encoding(loan) ?: make_room(loan, &reader, builder, &handle);
+    tpier_status status =
+        copy_encoding(loan, encoding) ?: make_room(loan, &reader, &builder, &handle);
 
     for (uint32_t i = 0; !status && i < reader.n_tensors; i++) {
         struct descriptor descriptor;
@@ -87,26 +94,40 @@ static tpier_status build(struct loan *loan, bool writable, struct record_builde
                      ?: loan_borrow(loan, &descriptor.block, writable, &block);
         if (status)
             return status;
-        record_builder_add_tensor(builder, name,
+        record_builder_add_tensor(&builder, name,
                                   tensor_embed(handle, block, &descriptor.view, !writable));
         handle += tensor_size(descriptor.view.ndim);
     }
-    return status ?: damaged(record_builder_read_meta(builder, &reader));
+    if (status)
+        return status;
+    loan->record = builder.record;
+    loan->record->loan = loan;
+    return damaged(record_builder_read_meta(&builder, &reader));
+}
+
+static bool revive(struct loan *loan, struct span encoding, bool writable)
+{
+    if (!loan->is_reusable || span_compare(buffer_span(&loan->storage), encoding) != 0 ||
+        (loan->n_blocks && loan->blocks[0].writable != writable))
+        return false;
+    for (size_t i = 0; i < loan->record->info.n_tensors; i++)
+        tensor_revive(loan->record->info.tensors[i].tensor);
+    return true;
 }
 
 /* The originals are embedded in the loan, which nobody shares yet, so they need no release. */
-static tpier_status replace_with_copies(struct loan *loan, struct record_builder *builder)
+static tpier_status replace_with_copies(struct loan *loan)
 {
-    const size_t count = builder->record->info.n_tensors;
+    tpier_named_tensor *tensors = (tpier_named_tensor *)loan->record->info.tensors;
 
-    for (size_t done = 0; done < count; done++) {
-        tpier_tensor **tensor = &builder->tensors[done].tensor;
+    for (size_t done = 0; done < loan->record->info.n_tensors; done++) {
+        tpier_tensor **tensor = &tensors[done].tensor;
         tpier_status status = tpier_tensor_clone(loan->end->connection, *tensor, NULL, tensor);
 
         if (!status)
             continue;
         while (done)
-            tpier_tensor_release(builder->tensors[--done].tensor);
+            tpier_tensor_release(tensors[--done].tensor);
         return error_prefix(status,
                             "others have this record too, so a writable receiver copies it");
     }
@@ -119,22 +140,25 @@ tpier_status loan_unpack(struct loan *loan, bool writable, tpier_record **record
     const bool in_place =
         writable && ring_slot_is_exclusive(end->ring, loan->claim.slot, &end->reader);
     const bool copied = writable && !in_place;
-    struct record_builder builder;
-    tpier_status status = build(loan, in_place, &builder);
+    struct span encoding;
+    tpier_status status = find_encoding(loan, &encoding);
 
+    if (!status && !revive(loan, encoding, in_place))
+        status = build(loan, encoding, in_place);
+    loan->is_reusable = !status && !copied;
     if (!status && copied)
-        status = replace_with_copies(loan, &builder);
+        status = replace_with_copies(loan);
     if (status == TPIER_ERR_DAMAGED)
         return error_prefix(status, "record %" PRIu64 " on channel %s was overwritten",
                             loan->claim.position, end->channel.text);
     if (status)
         return status;
 
-    *record = builder.record;
-    builder.record->loan = loan;
-    builder.record->info.writable = writable;
-    builder.record->info.sequence = loan->claim.position;
-    builder.record->info.dropped = loan->claim.dropped;
-    loan_share(loan, 1 + (copied ? 0 : builder.record->info.n_tensors));
+    tpier_record_info *info = &loan->record->info;
+    info->writable = writable;
+    info->sequence = loan->claim.position;
+    info->dropped = loan->claim.dropped;
+    *record = loan->record;
+    loan_share(loan, 1 + (copied ? 0 : info->n_tensors));
     return TPIER_OK;
 }

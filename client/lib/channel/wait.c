@@ -7,7 +7,7 @@
 #define CONTENDED_PAUSE (MILLISECOND / 10)
 
 enum {
-    POLLS_PER_CLOCK_READING = 16,
+    POLLS_PER_ATTEMPT = 128,
     MAX_SPIN_PENALTY = 255,
 };
 
@@ -33,15 +33,17 @@ static tpier_status try_once(struct end *end, attempt try, void *context)
     return status;
 }
 
+/* A receiver watches one word, and so sees it change sooner than a whole attempt would. */
 static tpier_status try_for_a_moment(struct end *end, attempt try, void *context)
 {
-    tpier_status status = NOT_YET;
+    uint32_t slot;
 
-    for (int i = 0; i < POLLS_PER_CLOCK_READING && status == NOT_YET; i++) {
+    for (int i = 0; i < (end->is_sender ? 1 : POLLS_PER_ATTEMPT); i++) {
         cpu_relax();
-        status = try_once(end, try, context);
+        if (!end->is_sender && ring_peek(end->ring, &end->reader, &slot))
+            break;
     }
-    return status;
+    return try_once(end, try, context);
 }
 
 /*

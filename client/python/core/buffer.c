@@ -9,7 +9,7 @@ struct loan {
     Py_ssize_t dims[]; /* the shape, then the strides in bytes */
 };
 
-static const char *format_of(DLDataType dtype)
+const char *buffer_format(DLDataType dtype)
 {
     static const struct {
         uint8_t code;
@@ -29,6 +29,16 @@ static const char *format_of(DLDataType dtype)
     return NULL;
 }
 
+void layout_in_bytes(const tpier_tensor_info *info, Py_ssize_t *shape, Py_ssize_t *strides)
+{
+    for (int i = 0; i < info->ndim; i++) {
+        shape[i] = info->shape[i];
+        /* Only a stride that means nothing can overflow. */
+        if (__builtin_mul_overflow(info->strides[i], info->dtype.bits / 8, &strides[i]))
+            strides[i] = 0;
+    }
+}
+
 static bool asks(int flags, int request)
 {
     return (flags & request) == request;
@@ -44,7 +54,7 @@ static bool can_lend(const tpier_tensor_info *info, int flags)
 {
     if (info->device_type != kDLCPU)
         return refuse("a GPU tensor has no buffer; use to('cpu')");
-    if (!format_of(info->dtype))
+    if (!buffer_format(info->dtype))
         return refuse("a buffer has no format for this dtype; numpy() takes bfloat16 and FP8, and "
                       "view('uint8') gives the bytes of any");
     if (info->read_only && asks(flags, PyBUF_WRITABLE))
@@ -65,17 +75,12 @@ static bool describe(struct loan *loan, Py_buffer *buffer, int flags)
         buffer->buf = &nothing;
     buffer->len = (Py_ssize_t)info->nbytes;
     buffer->itemsize = info->dtype.bits / 8;
-    buffer->format = asks(flags, PyBUF_FORMAT) ? (char *)format_of(info->dtype) : NULL;
+    buffer->format = asks(flags, PyBUF_FORMAT) ? (char *)buffer_format(info->dtype) : NULL;
     buffer->ndim = info->ndim;
     buffer->shape = loan->dims;
     buffer->strides = loan->dims + info->ndim;
     buffer->suboffsets = NULL;
-    for (int i = 0; i < info->ndim; i++) {
-        buffer->shape[i] = info->shape[i];
-        /* Only a stride that means nothing can overflow. */
-        if (__builtin_mul_overflow(info->strides[i], buffer->itemsize, &buffer->strides[i]))
-            buffer->strides[i] = 0;
-    }
+    layout_in_bytes(info, buffer->shape, buffer->strides);
 
     if ((asks(flags, PyBUF_F_CONTIGUOUS) && !PyBuffer_IsContiguous(buffer, 'F')) ||
         (asks(flags, PyBUF_ANY_CONTIGUOUS) && !PyBuffer_IsContiguous(buffer, 'A')))

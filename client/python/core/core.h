@@ -136,8 +136,15 @@ tpier_status shield(tpier_tensor *tensor, bool may_copy, tpier_tensor **shielded
 
 /* ---- buffer.c */
 
+const char *buffer_format(DLDataType dtype); /* NULL if there is none */
+void layout_in_bytes(const tpier_tensor_info *info, Py_ssize_t *shape, Py_ssize_t *strides);
 int view_get_buffer(PyObject *self, Py_buffer *buffer, int flags);
 void view_release_buffer(PyObject *self, Py_buffer *buffer);
+
+/* ---- ndarray.c */
+
+/* Leaves all but the usual cases to the subclass's _numpy_by_buffer(). */
+PyObject *view_numpy(PyObject *self, PyObject *unused);
 
 /* ---- import.c */
 

@@ -345,6 +345,8 @@ static PyGetSetDef properties[] = {
 static PyMethodDef methods[] = {
     { "release", release, METH_NOARGS,
       "Lets go of the memory now. Views and exports made earlier keep it." },
+    { "numpy", view_numpy, METH_NOARGS,
+      "An array of the same memory, read-only if this is. bfloat16 and FP8 need ml_dtypes." },
     { "__dlpack__", METHOD(view_dlpack), METH_FASTCALL | METH_KEYWORDS, NULL },
     { "__dlpack_device__", dlpack_device, METH_NOARGS, NULL },
     { "_permute", permute, METH_O, NULL },

@@ -2,6 +2,7 @@
 
 import array
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from tensorpier import _core
@@ -20,6 +21,9 @@ _FORMAT_KINDS = (
 # What NumPy's arrays have shown to need no treatment. Naming a dtype anew takes microseconds.
 _plain_arrays: set[type] = set()
 _plain_dtypes: dict[object, str] = {}
+
+# PyTorch's own tensor types, once they have been met, each with its quickest export.
+_plain_tensors: dict[type, Callable[[Any], object]] = {}
 
 
 def source_view(value: Any) -> _core.View:
@@ -67,6 +71,11 @@ def _view_of(value: Any, *, writing: bool) -> _core.View:
             return _core.from_buffer(value, name, None)
         except ExportError:  # its strides are uneven
             return _from_numpy(value, writing)
+    if (export := _plain_tensors.get(type(value))) and _is_plain_torch(value):
+        try:
+            return _core.from_capsule(export(value))
+        except (BufferError, RuntimeError):  # the long way says why
+            return _from_torch(value, writing)
     if is_from(value, "numpy", "ndarray") or is_from(value, "numpy", "generic"):
         return _from_numpy(value, writing)
     if is_from(value, "torch", "Tensor"):
@@ -109,7 +118,22 @@ def _bits_in(name: str) -> int:
     return int("".join(filter(str.isdigit, name.partition("_")[0])))
 
 
+def _is_plain_torch(value: Any) -> bool:
+    """Whether it needs none of the care, and the ten microseconds, of `__dlpack__`."""
+    try:
+        return bool(
+            value.is_cpu
+            and value.data_ptr()
+            and value.untyped_storage().nbytes()
+            and not (value.is_conj() or value.is_neg() or value.is_quantized or value.is_nested)
+        )
+    except RuntimeError:
+        return False
+
+
 def _from_torch(value: Any, writing: bool) -> _core.View:
+    if type(value) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter):
+        _plain_tensors[type(value)] = sys.modules["torch"].utils.dlpack.to_dlpack
     if not _has_memory(value):
         raise ExportError(f"this {type(value).__name__} has no dense memory of its own to export")
 

@@ -1,6 +1,5 @@
 import importlib
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any, Self, SupportsIndex
 
@@ -67,15 +66,11 @@ class Tensor(_core.View):
     def __delitem__(self, key: object) -> None:
         raise WrongType("a tensor's elements cannot be deleted")
 
-    def numpy(self) -> Any:
-        """An array of the same memory, read-only if this is. bfloat16 and FP8 need ml_dtypes."""
-        numpy = sys.modules.get("numpy") or importlib.import_module("numpy")
-        try:
+    def _numpy_by_buffer(self) -> Any:
+        numpy = importlib.import_module("numpy")
+        name = self.dtype
+        if name != "bfloat16" and not (name.startswith("float8_") and "_x" not in name):
             return numpy.asarray(memoryview(self))
-        except ExportError:
-            name = self.dtype
-            if name != "bfloat16" and not (name.startswith("float8_") and "_x" not in name):
-                raise
         try:
             dtype = getattr(importlib.import_module("ml_dtypes"), name)
         except (ImportError, AttributeError) as error:

@@ -1,7 +1,7 @@
 core_sources = []
 foreach name : [
   'arguments', 'buffer', 'channel', 'connection', 'copies', 'errors', 'export', 'import', 'indexing',
-  'module', 'record', 'view',
+  'module', 'ndarray', 'record', 'view',
 ]
   core_sources += '../core/@0@.c'.format(name)
 endforeach
