@@ -153,9 +153,8 @@ def print_result(result: Result) -> None:
 
 def verdict(figure: str, value: float, target: float, form: str) -> bool:
     met = value >= target
-    print(
-        f"  {'met' if met else 'MISSED'}: {figure} is {form.format(value)}, for {form.format(target)}"
-    )
+    found, wanted = form.format(value), form.format(target)
+    print(f"  {'met' if met else 'MISSED'}: {figure} is {found}; the target is {wanted}")
     return met
 
 
