@@ -1,3 +1,3 @@
-foreach name : ['demo', 'permute_weight']
+foreach name : ['demo', 'permute_weight', 'stream']
   executable(name, name + '.c', dependencies: tpier_static)
 endforeach

@@ -52,6 +52,7 @@ struct ring_group {
 };
 
 /* A sparse file: only the entries and the slots in use have pages. */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it keeps writers apart */
 struct ring {
     _Atomic uint64_t live_groups;
     _Atomic uint64_t senders; /* how many are open, and how many have left */

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import tensorpier as tp
-from harness import PATIENCE_S, Daemon
+from harness import BUILD_DIR, PATIENCE_S, Daemon
 from isolation import run_python
 
 
@@ -146,3 +146,13 @@ def test_ends_raise_once_the_daemon_has_died_and_the_channel_is_drained(runtime_
         rx.recv()
     tx.close()
     rx.close()
+
+
+def test_the_c_example_talks_to_python(pier):
+    with subprocess.Popen([BUILD_DIR / "examples/stream", "send"]), pier.receiver("frames") as rx:
+        assert [(t.shape, t.numpy()[-1, -1]) for t in rx] == [((1080, 1280), i) for i in range(100)]
+    with pier.sender("frames") as tx:
+        tx.send(np.full((2, 2), 3, "uint8"))
+        tx.send(np.full(1, 4, "uint8"))
+    output = subprocess.check_output([BUILD_DIR / "examples/stream", "receive"], timeout=PATIENCE_S)
+    assert output == b"2 frames, of mean brightness 3.5\n"

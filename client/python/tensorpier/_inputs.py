@@ -22,18 +22,19 @@ _FORMAT_KINDS = (
 _plain_arrays: set[type] = set()
 _plain_dtypes: dict[object, str] = {}
 
-# PyTorch's own tensor types, once they have been met, each with its quickest export.
+# PyTorch's own tensor types, once they have been met, each with an export that is
+# ten times quicker than `__dlpack__`, and takes less care.
 _plain_tensors: dict[type, Callable[[Any], object]] = {}
 
 
 def source_view(value: Any) -> _core.View:
     """A view with the values of `value`: of its own memory if possible, else of a copy."""
-    return _view_of(value, writing=False)
+    return _view_of(value, False)
 
 
 def destination_view(value: Any) -> _core.View:
     """A view of the very memory of `value`."""
-    return _view_of(value, writing=True)
+    return _view_of(value, True)
 
 
 def assigned_view(src: Any, dst: _core.View, scaled: bool = False) -> _core.View:
@@ -63,7 +64,7 @@ def _fits(value: int, target: str) -> bool:
     return least <= value < least + (1 << int(digits))
 
 
-def _view_of(value: Any, *, writing: bool) -> _core.View:
+def _view_of(value: Any, writing: bool) -> _core.View:
     if isinstance(value, _core.View):
         return value
     if type(value) in _plain_arrays and (name := _plain_dtypes.get(value.dtype)):
@@ -71,11 +72,17 @@ def _view_of(value: Any, *, writing: bool) -> _core.View:
             return _core.from_buffer(value, name, None)
         except ExportError:  # its strides are uneven
             return _from_numpy(value, writing)
-    if (export := _plain_tensors.get(type(value))) and _is_plain_torch(value):
+    if export := _plain_tensors.get(type(value)):
         try:
-            return _core.from_capsule(export(value))
+            if (
+                value.is_cpu
+                and value.data_ptr()
+                and (not value.storage_offset() or _has_memory(value))
+                and not (value.is_conj() or value.is_neg())
+            ):
+                return _core.from_capsule(export(value))
         except (BufferError, RuntimeError):  # the long way says why
-            return _from_torch(value, writing)
+            pass
     if is_from(value, "numpy", "ndarray") or is_from(value, "numpy", "generic"):
         return _from_numpy(value, writing)
     if is_from(value, "torch", "Tensor"):
@@ -116,19 +123,6 @@ def _from_numpy(value: Any, writing: bool) -> _core.View:
 
 def _bits_in(name: str) -> int:
     return int("".join(filter(str.isdigit, name.partition("_")[0])))
-
-
-def _is_plain_torch(value: Any) -> bool:
-    """Whether it needs none of the care, and the ten microseconds, of `__dlpack__`."""
-    try:
-        return bool(
-            value.is_cpu
-            and value.data_ptr()
-            and value.untyped_storage().nbytes()
-            and not (value.is_conj() or value.is_neg() or value.is_quantized or value.is_nested)
-        )
-    except RuntimeError:
-        return False
 
 
 def _from_torch(value: Any, writing: bool) -> _core.View:

@@ -7,8 +7,8 @@ from tensorpier import _core, _leaving
 from tensorpier._channels import Receiver, Sender
 from tensorpier._daemon import open_connection
 from tensorpier._errors import (
+    Closed,
     Conflict,
-    Disconnected,
     Error,
     ExportError,
     InvalidArgument,
@@ -112,7 +112,7 @@ class Pier:
         Either side may be any DLPack object. `scale` and `shift` are numbers, sequences or arrays.
         """
         if self._connection.closed:
-            raise Disconnected("the connection was closed")
+            raise Closed("the connection was closed")
         to = destination_view(dst)
         scaled = scale is not None or shift is not None
         _core.copy(to, assigned_view(src, to, scaled), *terms(scale, shift))
