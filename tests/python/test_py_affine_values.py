@@ -16,7 +16,7 @@ def samples(dtype: np.dtype) -> np.ndarray:
 
 @pytest.mark.parametrize("target", ["uint8", "int32", "float16", "float32", "float64"])
 @pytest.mark.parametrize("source", ["int16", "uint16", "float16", "int32", "float32", "float64"])
-def test_each_operation_rounds_once(pier: tp.Pier, device: str, source: str, target: str) -> None:
+def test_each_operation_rounds_once(pier: tp.Pier, source: str, target: str) -> None:
     values = samples(np.dtype(source))
     working = np.float32 if {source, target} <= HELD_BY_FLOAT32 else np.float64
     with np.errstate(all="ignore"):
@@ -25,6 +25,6 @@ def test_each_operation_rounds_once(pier: tp.Pier, device: str, source: str, tar
             exact = np.nan_to_num(exact).clip(np.iinfo(target).min, np.iinfo(target).max)
         expected = exact.astype(target)
 
-    found = pier.empty(values.shape, target, device=device)
-    pier.copy(found, pier.tensor(values, device=device), scale=SCALE, shift=SHIFT)
-    np.testing.assert_array_equal(found.to("cpu").numpy(), expected)
+    found = pier.empty(values.shape, target)
+    pier.copy(found, pier.tensor(values), scale=SCALE, shift=SHIFT)
+    np.testing.assert_array_equal(found.numpy(), expected)
