@@ -9,6 +9,7 @@
 enum {
     DST_RUN_BYTES = 256,
     SRC_RUN_BYTES = 128,
+    LONG_RUN_BYTES = 4096,
 };
 
 static void sort_by_src(uint8_t *order, const struct copy_layout *layout)
@@ -56,6 +57,10 @@ static bool grow(struct tiling *tiling, const struct copy_layout *layout,
     const int dim = src_lags ? src.cut : dst.cut;
 
     if (dim < 0 || (runs_suffice && 2 * tiling->elements > limits->enough))
+        return false;
+
+    /* One long run of src is read faster than the two that a larger tile would have. */
+    if (runs_suffice && src.bytes >= LONG_RUN_BYTES && dim != src.cut)
         return false;
 
     const int64_t extent = layout->dims[dim].extent;
