@@ -253,6 +253,7 @@ static void pass_tail(struct ring *ring, uint64_t published)
 enum ring_result ring_publish(struct ring *ring, struct ring_writer *writer, const uint32_t *slots,
                               size_t n_slots, uint64_t *position)
 {
+    __builtin_prefetch(ring->sleeping_receivers); /* which the caller reads next */
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         const uint64_t tail = ring->tail;
         _Atomic uint64_t *entry = &ring->entries[tail & entry_mask(ring)];
@@ -395,17 +396,19 @@ uint32_t ring_count_groups(const struct ring *ring)
  * A waker clears the flag, so a sleeper that dies costs one system call, and no more.
  */
 
+static struct ring_alarm set_alarm(_Atomic uint32_t *word, uint32_t flag, uint32_t sleepers)
+{
+    return (struct ring_alarm){ word, atomic_fetch_or(word, flag) | flag, sleepers };
+}
+
 struct ring_alarm ring_set_sender_alarm(struct ring *ring)
 {
-    return (struct ring_alarm){ &ring->senders_bell, ring->senders_bell |= SOMEONE_SLEEPS,
-                                FUTEX_BITSET_MATCH_ANY };
+    return set_alarm(&ring->senders_bell, SOMEONE_SLEEPS, FUTEX_BITSET_MATCH_ANY);
 }
 
 struct ring_alarm ring_set_receiver_alarm(struct ring *ring, unsigned receiver)
 {
-    _Atomic uint32_t *word = &ring->sleeping_receivers[receiver / 32];
-
-    return (struct ring_alarm){ word, *word |= BIT32(receiver), BIT32(receiver) };
+    return set_alarm(&ring->sleeping_receivers[receiver / 32], BIT32(receiver), BIT32(receiver));
 }
 
 bool ring_clear_receiver_alarm(struct ring *ring, unsigned receiver)

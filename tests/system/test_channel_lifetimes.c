@@ -320,7 +320,7 @@ START_TEST(a_sender_waits_for_its_own_records_to_make_room)
         child_exit();
     }
     for (int i = 3; i < 20; i++)
-        send_filled(sender, (i % 2 ? 5 : 15) * MIB + 1, i);
+        send_filled(sender, (i % 2 ? 5 << 20 : 15 << 20) + 1, i);
 
     /* What a receiver keeps may never come back. */
     send_filled(sender, 10 * MIB, 0);

@@ -86,13 +86,11 @@ static void release_ends(struct user *user)
 
 static void try_sending(struct user *user)
 {
-    static const char *const names[] = { "a", "b", "c" };
     const size_t count = (size_t)random_between(&user->random, 1, 3);
-    tpier_named_tensor tensors[3];
+    tpier_named_tensor tensors[] = { { "a", NULL }, { "b", NULL }, { "c", NULL } };
     size_t made = 0;
 
     for (; made < count; made++) {
-        tensors[made].name = names[made];
         if (!random_between(&user->random, 0, 20))
             tensors[made].tensor = filled(user->connection, 64, 1);
         else if (try_reserve(user->sender, HOST, 64, 0, &tensors[made].tensor))
