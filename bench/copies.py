@@ -18,9 +18,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import python  # puts the build's package on the path
+import tensorpier as tp
 import torch
 from copy_cases import COMMON, MIB, Case, random_cases
-from python import own_daemon, tp
 
 OURS = "tensorpier"
 PEERS = ("NumPy", "PyTorch")
@@ -204,7 +205,7 @@ def run_on(cpus: list[int], options: argparse.Namespace) -> None:
     os.environ["TPIER_THREADS"] = str(len(cpus))
     print()
     print_row(f"GB/s on {len(cpus)} of the CPUs", [OURS, "memcpy", *PEERS, "of memcpy", "of peer"])
-    with own_daemon() as pier:
+    with python.own_daemon() as pier:
         verdicts = SUITES[options.suite](Arena(pier, len(cpus)), options)
     sys.exit(not all(verdicts))
 

@@ -33,7 +33,7 @@ static int find_sources(struct pattern_lane *lane, const int64_t *offsets, int64
 /* Returns how far past its last byte the pattern reads. */
 static int64_t describe_pattern(struct shuffle *shuffle, const struct nest *pattern)
 {
-    int64_t offsets[MAX_PATTERN_LANES * LANE];
+    int64_t offsets[MAX_PATTERN_LANES * LANE] = { 0 };
     struct nest_cursor cursor = { 0 };
     int64_t size = 0;
     int64_t lowest = 0;
@@ -52,7 +52,7 @@ static int64_t describe_pattern(struct shuffle *shuffle, const struct nest *patt
     for (int64_t start = 0; start < size; start += LANE) {
         struct pattern_lane *lane = &shuffle->lanes[shuffle->n_lanes++];
 
-        lane->packed = MIN(start, size - LANE);
+        lane->packed = MAX(MIN(start, size - LANE), 0);
 
         const int sources = find_sources(lane, &offsets[lane->packed], last_source);
         shuffle->n_sources = MAX(shuffle->n_sources, sources);

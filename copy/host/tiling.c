@@ -56,7 +56,7 @@ static bool grow(struct tiling *tiling, const struct copy_layout *layout,
     const bool runs_suffice = src_lags ? src.bytes >= SRC_RUN_BYTES : dst.bytes >= DST_RUN_BYTES;
     const int dim = src_lags ? src.cut : dst.cut;
 
-    if (dim < 0 || (runs_suffice && 2 * tiling->elements > limits->enough))
+    if (dim < 0 || (runs_suffice && tiling->elements > limits->enough / 2))
         return false;
 
     /* One long run of src is read faster than the two that a larger tile would have. */

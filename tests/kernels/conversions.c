@@ -68,7 +68,7 @@ static void convert_samples(const struct tile_kernels *kernels, DLDataType from,
 {
     static const double scale = 1.0 / 3;
     static const double shift = -0.1;
-    uint8_t *samples = malloc(SAMPLES * sizeof(uint64_t));
+    static uint8_t samples[SAMPLES * sizeof(uint64_t)];
     const int64_t count = make_samples(samples, from, random);
 
     for (size_t to = 0; to < TYPES; to++) {
@@ -86,7 +86,6 @@ static void convert_samples(const struct tile_kernels *kernels, DLDataType from,
             trial.affine.shift = one_value(&shift);
         trial_run(&trial, kernels, random);
     }
-    free(samples);
 }
 
 void every_pair_of_types_converts_as_defined(const struct tile_kernels *kernels)

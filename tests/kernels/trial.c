@@ -41,20 +41,8 @@ static double term_at(const struct layout_term *term, int64_t offset, double if_
     return value;
 }
 
-/* Walks a layout that the planner has not seen. */
-static void convert_naively(const struct copy_layout *layout, int depth, struct copy_dim at)
+static void convert_element(const struct copy_layout *layout, struct copy_dim at)
 {
-    if (depth < layout->rank) {
-        const struct copy_dim *dim = &layout->dims[depth];
-
-        for (int64_t i = 0; i < dim->extent; i++)
-            convert_naively(layout, depth + 1,
-                            (struct copy_dim){ 1, at.dst + i * dim->dst, at.src + i * dim->src,
-                                               at.scale + i * dim->scale,
-                                               at.shift + i * dim->shift });
-        return;
-    }
-
     const enum scalar_type from = layout->src_type;
     const enum scalar_type to = layout->dst_type;
     uint64_t bits = 0;
@@ -66,6 +54,26 @@ static void convert_naively(const struct copy_layout *layout, int depth, struct 
     else
         bits = convert_scalar(bits, from, to);
     memcpy((char *)(uintptr_t)layout->dst + at.dst, &bits, (size_t)scalar_size(to));
+}
+
+/* Walks a layout that the planner has not seen. */
+static void convert_naively(const struct copy_layout *layout, int64_t count)
+{
+    for (int64_t element = 0; element < count; element++) {
+        struct copy_dim at = { 0 };
+        int64_t rest = element;
+
+        for (const struct copy_dim *dim = layout->dims; dim < layout->dims + layout->rank; dim++) {
+            const int64_t i = rest % dim->extent;
+
+            at.dst += i * dim->dst;
+            at.src += i * dim->src;
+            at.scale += i * dim->scale;
+            at.shift += i * dim->shift;
+            rest /= dim->extent;
+        }
+        convert_element(layout, at);
+    }
 }
 
 static void lay_out(struct copy_layout *layout, const struct trial *trial, const uint8_t *dst,
@@ -84,7 +92,7 @@ static void copy_naively(const struct trial *trial, uint8_t *dst, const uint8_t 
     if (layout.dst_type == SCALAR_BYTE)
         pair_copy_naively(&trial->pair, dst, src);
     else
-        convert_naively(&layout, 0, (struct copy_dim){ 0 });
+        convert_naively(&layout, view_count(&trial->pair.dst));
     float_mode_exchange(mode);
 }
 

@@ -122,7 +122,7 @@ static ALWAYS_INLINE void turn_windows(const struct transposition *matrix, struc
 static ALWAYS_INLINE void transpose_cells(const struct transposition *matrix,
                                           const struct tile_job *job, int64_t cell)
 {
-    const bool narrow = matrix->n_columns * cell < LANES * LANE;
+    const bool narrow = matrix->n_columns < LANES * (LANE / cell);
     const int64_t last_safe = job->src_end - job->src - matrix->highest_column - LANE;
     const bool all_safe = matrix->highest_window <= last_safe;
     struct tile_job rest = *job;
