@@ -141,6 +141,40 @@ def test_ctrl_c_ends_the_wait_and_not_the_job(pier, pair):
     assert values(pair[0]) == [0, 1, 2, 3]
 
 
+def interrupted_copy(pier, dst, src):
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        pier.copy(dst, src)
+
+
+def dropped_job(pier, dst, src):
+    pier.copy_many([(dst, src)], wait=False)
+
+
+@pytest.mark.parametrize("start", [interrupted_copy, dropped_job])
+@pytest.mark.parametrize("into_channel", [False, True])
+def test_a_copy_keeps_a_slot_that_is_dropped_before_the_daemon_hears(pier, start, into_channel):
+    ours = pier.tensor(np.full(64, 9, "uint8"))
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+
+        def record_of(value):
+            tx.send(np.full(64, value, "uint8"))
+            return rx.recv()
+
+        # So that there are slots enough to go on without the daemon.
+        assert len([record_of(0) for _ in range(8)]) == 8
+        with stopped(pier.stats()["pid"]):
+            if into_channel:
+                start(pier, tx.reserve(64, "uint8"), ours)
+            else:
+                start(pier, ours, record_of(1))
+            later = [record_of(2) for _ in range(7)]
+
+        wait_until(lambda: pier.stats()["copies"] == 1)
+        assert values(ours) == [9 if into_channel else 1] * 64
+        assert [values(record) for record in later] == [[2] * 64] * 7
+
+
 def test_a_job_can_be_awaited_and_the_wait_cancelled(pier, pair):
     async def main():
         with stopped(pier.stats()["pid"]):
