@@ -52,7 +52,6 @@ struct block {
 
     uint64_t foreign_base;
     int foreign_ordinal;
-    const struct block *origin; /* of a copy-on-write mapping, which keeps it alive */
     void (*deleter)(void *context);
     void *context;
 };

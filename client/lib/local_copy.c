@@ -1,5 +1,6 @@
 #include "client/lib/local_copy.h"
 
+#include "client/lib/copy_on_write.h"
 #include "copy/host.h"
 #include "copy/stage.h"
 #include "util/system.h"
@@ -79,9 +80,9 @@ static tpier_status add_pair(struct local_copy *copy, const tpier_copy_pair *pai
         return status;
 
     /* A copy-on-write mapping shows what is written to the block that it came from. */
-    const struct block *origin = pair->src->block->origin;
-    src.has_alias =
-        origin && origin->address.id >= written.least && origin->address.id <= written.most;
+    uint64_t origin;
+    src.has_alias = copy_on_write_origin(pair->src->block, &origin) && origin >= written.least &&
+                    origin <= written.most;
     return copy_batch_add(&copy->batch, &dst, &src);
 }
 

@@ -62,6 +62,16 @@ def test_overlap(pier, device):
     assert values(nine) == list(range(9))
 
 
+def test_overlap_with_a_frameworks_view_of_a_read_only_key(pier):
+    """Such a view is a copy-on-write mapping, which shows the copy's own writes."""
+    tensors = [counting(pier, 1 << 16) for _ in range(5)]
+    seen = [np.from_dlpack(read_only(pier, tensor)) for tensor in tensors]
+    for tensor in tensors:
+        array = seen.pop(0)
+        tensor[1:] = array[:0:-1]
+        assert values(tensor) == [0, *range(65535, 0, -1)]
+
+
 @pytest.mark.parametrize("number", [True, 0, -3, 2**63, 1.5])
 def test_assigning_a_number(pier, number):
     tensor = pier.empty(2, "float64")
