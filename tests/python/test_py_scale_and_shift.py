@@ -2,6 +2,7 @@
 
 import array
 import fractions
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -74,6 +75,27 @@ def test_a_term_too_large_for_a_request(pier):
     assert np.array_equal(pier.zeros(shift.shape, "int32").to(shift=shift).numpy(), shift)
 
 
+def test_a_broadcast_term_costs_only_what_it_stores(pier):
+    ones = pier.tensor(np.ones((3, 1024, 1024), "uint8"))
+    term = np.broadcast_to(np.reshape([1.0, 2, 3], (3, 1, 1)), ones.shape)
+    tracemalloc.start()
+    try:
+        result = pier.tensor(ones, scale=term).to(shift=term)
+        pier.copy(result, result, shift=term)
+        pier.copy_many([(result, result)], shift=term)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(result.numpy(), 4 * term)
+
+
+def test_a_broadcast_term_must_fit_all_the_same(pier):
+    fitting, other = counting(pier, 2), counting(pier, 3)
+    with pytest.raises(tp.InvalidArgument, match=r"pair 1: .*shift: .*cannot broadcast"):
+        pier.copy_many([(fitting, 7), (other, 7)], shift=np.broadcast_to(1, 2))
+    assert values(fitting) == [0, 1]
+
+
 def endless():
     nested = []
     nested.append(nested)
@@ -86,6 +108,8 @@ def endless():
     [
         ([1, 2], tp.InvalidArgument, r"cannot broadcast \(2,?\) to \(3,?\)"),
         ([], tp.InvalidArgument, "cannot broadcast"),
+        (np.broadcast_to(1.0, 1 << 40), tp.InvalidArgument, "cannot broadcast"),
+        (np.broadcast_to(1.0, (2, 3)), tp.InvalidArgument, "cannot broadcast"),
         ([[1], [1, 2]], tp.InvalidArgument, "differ in shape"),
         (endless(), tp.InvalidArgument, "32 dimensions"),
         (10**400, tp.OutOfRange, "float64"),

@@ -98,9 +98,8 @@ class Pier:
     ) -> Tensor:
         """One row-major copy of any DLPack or buffer object, by default on its own device."""
         name = None if dtype is None else dtype_name(dtype)
-        return self._connection.clone(
-            source_view(source), device_name(device), name, *terms(scale, shift)
-        )
+        view = source_view(source)
+        return self._connection.clone(view, device_name(device), name, *terms(scale, shift, view))
 
     def devices(self) -> list[str]:
         """Where this process can have the daemon allocate. If there is a GPU, this starts CUDA."""
@@ -115,7 +114,7 @@ class Pier:
             raise Closed("the connection was closed")
         to = destination_view(dst)
         scaled = scale is not None or shift is not None
-        _core.copy(to, assigned_view(src, to, scaled), *terms(scale, shift))
+        _core.copy(to, assigned_view(src, to, scaled), *terms(scale, shift, to))
 
     def copy_many(
         self,
