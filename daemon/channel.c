@@ -101,7 +101,7 @@ static tpier_status configure(struct channel *channel, uint32_t capacity, bool d
     tpier_status status = ring_file_back_entries(&channel->file, n_entries);
     if (status)
         return status;
-    ring_set_entries(channel->file.ring, n_entries);
+    ring_set_size(channel->file.ring, n_entries, capacity);
     channel->capacity = capacity;
     channel->durable = durable;
     return TPIER_OK;
@@ -184,7 +184,12 @@ static tpier_status add_group(struct channel *channel, struct span name, uint32_
     char *copy = strndup((const char *)name.data, name.size);
     if (!copy)
         return error_no_memory();
-    channel->groups[*group] = (struct group){ .name = copy, .members = 1, .keep_last = keep_last };
+    channel->groups[*group] = (struct group){
+        .name = copy,
+        .members = 1,
+        .keep_last = keep_last,
+        .earlier_failures = channel->n_groups ? channel->senders.failures : 0,
+    };
     if (channel->n_groups)
         ring_group_start(channel->file.ring, *group, keep_last);
     else

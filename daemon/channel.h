@@ -16,6 +16,7 @@ struct group {
     char *name; /* NULL unless it has members */
     unsigned members;
     uint32_t keep_last;
+    uint32_t earlier_failures; /* of senders whose records it never saw */
 };
 
 struct channel {

@@ -155,6 +155,7 @@ static tpier_status admit_receiver(struct channel_end *end, const struct message
     channel->receivers[end->receiver] = end;
     reply->receiver = end->receiver;
     reply->group = end->group;
+    reply->failures = channel->groups[end->group].earlier_failures;
     reply->generation = ring_group_add(channel->file.ring, end->group, end->receiver);
     announce_all(end);
     return TPIER_OK;

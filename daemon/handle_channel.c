@@ -6,6 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+enum {
+    LEAST_BACKLOG = 2, /* records, which are always allowed */
+    HEADROOM = 2,      /* in blocks of the size that is asked for */
+};
+
 struct lease_request {
     struct block_request request;
     uint64_t end;
@@ -22,6 +27,20 @@ static tpier_status find_sender(struct peer *peer, uint64_t id, struct channel_e
     return TPIER_OK;
 }
 
+/*
+ * A backlog may not take the last of the store. Receivers often need memory to get through it, for
+ * a copy or for their results, and would then wait for the very sender that waits for them.
+ */
+static tpier_status check_headroom(const struct channel *channel, const struct block *block)
+{
+    struct pool *pool = block->segment->pool;
+
+    if (!channel->n_groups || ring_count_owed(channel->file.ring) < LEAST_BACKLOG ||
+        pool_has_room(pool, HEADROOM * block->address.size))
+        return TPIER_OK;
+    return pool_refuse(pool, block->address.size, "the rest is left for this channel's receivers");
+}
+
 static tpier_status grant_lease(struct block_request *request, struct peer *peer,
                                 struct block *block)
 {
@@ -36,7 +55,7 @@ static tpier_status grant_lease(struct block_request *request, struct peer *peer
         find_sender(peer, CONTAINER_OF(request, struct lease_request, request)->end, &end);
 
     if (!status)
-        status = holds_import(peer, block->segment);
+        status = check_headroom(end->channel, block) ?: holds_import(peer, block->segment);
     if (!status)
         status = leases_add(&end->channel->leases, &end->channel->file, end, block,
                             &reply.leased.slot, &reply.leased.lease);

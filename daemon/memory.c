@@ -37,7 +37,7 @@ tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why
                      why ? " and " : "", why ? why : "");
 }
 
-static bool has_room(struct pool *pool, uint64_t size)
+bool pool_has_room(struct pool *pool, uint64_t size)
 {
     if (size > pool->limit - pool->used && size <= pool->limit)
         pool->memory->reclaim(pool->memory);
@@ -46,7 +46,7 @@ static bool has_room(struct pool *pool, uint64_t size)
 
 tpier_status pool_charge(struct pool *pool, uint64_t size)
 {
-    if (!has_room(pool, size))
+    if (!pool_has_room(pool, size))
         return pool_refuse(pool, size, NULL);
     pool->used += size;
     return TPIER_OK;
@@ -92,7 +92,7 @@ tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
     struct extent *extent;
 
     *block = NULL;
-    if (!has_room(pool, block_footprint(size)))
+    if (!pool_has_room(pool, block_footprint(size)))
         return pool_refuse(pool, size, NULL);
 
     tpier_status status = heap_take(heap, block_footprint(size), &extent);

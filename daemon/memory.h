@@ -114,6 +114,9 @@ static inline uint64_t block_footprint(uint64_t size)
 /* Fails with TPIER_ERR_FULL, saying that `size` more bytes do not fit, and why if `why` is set. */
 MUST_USE tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why);
 
+/* Whether `size` more bytes are within the limit, after reclaiming if need be. */
+bool pool_has_room(struct pool *pool, uint64_t size);
+
 /* Counts memory that is no block's against the limit. */
 MUST_USE tpier_status pool_charge(struct pool *pool, uint64_t size);
 void pool_refund(struct pool *pool, uint64_t size);

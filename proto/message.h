@@ -156,7 +156,7 @@ enum message_role {
 #define FIELDS_GIVE_BACK(F)      F(U64, end) F(U32, slot)
 #define FIELDS_DETACH(F)         F(U64, end)
 #define FIELDS_OPENED(F)         F(U32, capacity) F(U32, entries) F(U32, receiver) F(U32, group) \
-                                 F(U32, generation)
+                                 F(U32, generation) F(U32, failures)
 #define FIELDS_LEASED(F)         F(U64, block) F(U64, segment) F(U64, base) F(U64, size) \
                                  F(U32, slot) F(U32, lease)
 #define FIELDS_LIFELINE(F)

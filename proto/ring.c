@@ -90,12 +90,23 @@ static uint64_t end_of(const struct ring *ring)
     return (tail + is_published(ring, tail)) & POSITION_MASK;
 }
 
-/* A `keep_last` group is never more than that far behind, whatever its cursor says. */
-static uint64_t next_for(uint64_t cursor, uint32_t keep_last, uint64_t end)
+/* What moves a `keep_last` group on, whatever its cursor says. Both only ever rise. */
+struct front {
+    uint64_t end;
+    uint64_t kept_from;
+};
+
+static struct front front_of(const struct ring *ring)
+{
+    return (struct front){ end_of(ring), ring->kept_from & POSITION_MASK };
+}
+
+static uint64_t next_for(uint64_t cursor, uint32_t keep_last, struct front front)
 {
     const uint64_t position = cursor & POSITION_MASK;
+    const uint64_t newest = front.end > position + keep_last ? front.end - keep_last : position;
 
-    return keep_last && end > position + keep_last ? end - keep_last : position;
+    return keep_last ? MAX(newest, front.kept_from) : position;
 }
 
 /* ---- Slots */
@@ -104,12 +115,13 @@ static uint64_t next_for(uint64_t cursor, uint32_t keep_last, uint64_t end)
 struct ring_horizon ring_survey(const struct ring *ring, uint32_t capacity)
 {
     const uint64_t tail = ring->tail;
+    const struct front front = { tail, ring->kept_from & POSITION_MASK };
     struct ring_horizon horizon = { tail, tail + capacity };
 
     for (uint64_t live = ring->live_groups; live; live &= live - 1) {
         const struct ring_group *group = &ring->groups[__builtin_ctzll(live)];
         const uint32_t keep_last = group->keep_last;
-        const uint64_t next = next_for(group->cursor, keep_last, tail);
+        const uint64_t next = next_for(group->cursor, keep_last, front);
 
         /* A `keep_last` group may be vacated at any moment, and then its entries must last. */
         const uint64_t room_until = next + (keep_last ? entry_mask(ring) + 1 : capacity);
@@ -212,11 +224,31 @@ static bool has_room_at(const struct ring *ring, struct ring_writer *writer, uin
     return position < writer->horizon.room_until;
 }
 
-bool ring_has_unread(const struct ring *ring)
+uint64_t ring_count_owed(const struct ring *ring)
 {
     const uint64_t tail = ring->tail;
+    uint64_t oldest = tail;
 
-    return ring_survey(ring, 0).passed < tail;
+    for (uint64_t live = ring->live_groups; live; live &= live - 1) {
+        const struct ring_group *group = &ring->groups[__builtin_ctzll(live)];
+        const uint64_t next = group->keep_last ? tail : group->cursor & POSITION_MASK;
+
+        oldest = MIN(oldest, next);
+    }
+    return tail - oldest;
+}
+
+/* Like a publish, this supersedes a record before the sender next looks at that record's bits. */
+bool ring_drop_oldest(struct ring *ring)
+{
+    const uint64_t tail = ring->tail;
+    const uint64_t oldest = ring_survey(ring, 0).passed;
+    uint64_t kept_from = ring->kept_from;
+
+    if (oldest >= tail || tail - oldest <= ring_count_owed(ring) || kept_from > oldest)
+        return false;
+    atomic_compare_exchange_strong(&ring->kept_from, &kept_from, oldest + 1);
+    return true;
 }
 
 bool ring_has_room(const struct ring *ring, struct ring_writer *writer)
@@ -299,7 +331,9 @@ static bool hold_and_advance(struct ring *ring, const struct ring_reader *reader
         return false;
 
     /* A sender publishes what supersedes this record before it looks at the record's bits. */
-    bool superseded = reader->keep_last && is_published(ring, claim->position + reader->keep_last);
+    bool superseded =
+        reader->keep_last && (is_published(ring, claim->position + reader->keep_last) ||
+                              (ring->kept_from & POSITION_MASK) > claim->position);
     if (!superseded &&
         atomic_compare_exchange_strong(&group->cursor, &cursor, cursor + claim->dropped + 1))
         return true;
@@ -316,6 +350,15 @@ bool ring_peek(const struct ring *ring, const struct ring_reader *reader, uint32
     return entry_age(entry, position) >= 0;
 }
 
+uint64_t ring_count_waiting(const struct ring *ring, const struct ring_reader *reader,
+                            bool *is_full)
+{
+    const uint64_t waiting = ring_group_unread(ring, reader->group);
+
+    *is_full = waiting >= (reader->keep_last ? reader->keep_last : ring->capacity);
+    return waiting;
+}
+
 enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
                             struct ring_claim *claim)
 {
@@ -323,8 +366,8 @@ enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
 
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         uint64_t cursor = *shared_cursor;
-        const uint64_t end = reader->keep_last ? end_of(ring) : 0;
-        const uint64_t position = next_for(cursor, reader->keep_last, end);
+        const struct front front = reader->keep_last ? front_of(ring) : (struct front){ 0 };
+        const uint64_t position = next_for(cursor, reader->keep_last, front);
         const uint64_t entry = entry_at(ring, position);
         const int64_t age = entry_age(entry, position);
 
@@ -489,11 +532,12 @@ void ring_wake_all(struct ring *ring)
 void ring_init(struct ring *ring)
 {
     ring->live_groups = 1;
-    ring_set_entries(ring, RING_LEAST_ENTRIES);
+    ring_set_size(ring, RING_LEAST_ENTRIES, 1);
 }
 
-void ring_set_entries(struct ring *ring, uint32_t n_entries)
+void ring_set_size(struct ring *ring, uint32_t n_entries, uint32_t capacity)
 {
+    ring->capacity = capacity;
     ring->entry_mask = n_entries - 1;
 }
 
@@ -532,7 +576,7 @@ void ring_group_vacate(struct ring *ring, unsigned group, uint32_t keep_last)
 
     expel_members(vacant);
     vacant->keep_last = 0;
-    move_cursor(vacant, next_for(vacant->cursor, keep_last, end_of(ring)));
+    move_cursor(vacant, next_for(vacant->cursor, keep_last, front_of(ring)));
 }
 
 void ring_group_end(struct ring *ring, unsigned group)
@@ -555,10 +599,10 @@ void ring_group_remove(struct ring *ring, unsigned group, unsigned receiver)
 uint64_t ring_group_unread(const struct ring *ring, unsigned group)
 {
     const uint64_t cursor = ring->groups[group].cursor;
-    const uint64_t end = end_of(ring);
-    const uint64_t next = next_for(cursor, ring->groups[group].keep_last, end);
+    const struct front front = front_of(ring);
+    const uint64_t next = next_for(cursor, ring->groups[group].keep_last, front);
 
-    return end > next ? end - next : 0;
+    return front.end > next ? front.end - next : 0;
 }
 
 void ring_set_groups(struct ring *ring, uint32_t n_groups)

@@ -55,8 +55,10 @@ struct ring_group {
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it keeps writers apart */
 struct ring {
     _Atomic uint64_t live_groups;
-    _Atomic uint64_t senders; /* how many are open, and how many have left */
+    _Atomic uint64_t senders;   /* how many are open, and how many have left */
+    _Atomic uint64_t kept_from; /* `keep_last` groups have been made to drop all before this */
     _Atomic uint32_t entry_mask;
+    _Atomic uint32_t capacity;
     _Atomic uint32_t n_slots;
     _Atomic uint32_t n_groups; /* that have members */
     _Atomic uint32_t deleted;
@@ -128,7 +130,12 @@ struct ring_writer {
     struct ring_horizon horizon;
 };
 
-bool ring_has_unread(const struct ring *ring);
+/* The records that some group is still owed. A `keep_last` group is owed none. */
+uint64_t ring_count_owed(const struct ring *ring);
+
+/* For want of memory: drops the oldest record, if only `keep_last` groups still want it. */
+bool ring_drop_oldest(struct ring *ring);
+
 bool ring_has_room(const struct ring *ring, struct ring_writer *writer);
 
 /* `contents` has at most RING_INLINE_BYTES. */
@@ -157,6 +164,10 @@ struct ring_claim {
 
 /* Only a hint: the slot that ring_claim() would try for, if there seems to be one. */
 bool ring_peek(const struct ring *ring, const struct ring_reader *reader, uint32_t *slot);
+
+/* The group's unread records; and whether that is all that there can be until it claims one. */
+uint64_t ring_count_waiting(const struct ring *ring, const struct ring_reader *reader,
+                            bool *is_full);
 
 /* Then call ring_wake_senders(). */
 enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
@@ -218,8 +229,8 @@ void ring_wake_all(struct ring *ring);
 /* Group 0 starts out live and vacant, so that records wait for the first group. */
 void ring_init(struct ring *ring);
 
-/* A power of two, set before anything is published. Every `keep_last` must be below it. */
-void ring_set_entries(struct ring *ring, uint32_t n_entries);
+/* Before anything is published. `n_entries` is a power of two, above every `keep_last`. */
+void ring_set_size(struct ring *ring, uint32_t n_entries, uint32_t capacity);
 
 /* Adds a group that starts at the next record. */
 void ring_group_start(struct ring *ring, unsigned group, uint32_t keep_last);

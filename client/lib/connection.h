@@ -68,6 +68,7 @@ struct tpier_connection {
     bool refuses_ends;
     const _Atomic uint32_t *lifeline; /* once it has opened an end */
     _Atomic uint64_t forks;
+    uint64_t unannounced_fork; /* the last of those that the daemon was not told of */
 
     int child_socket;  /* during a fork */
     int parent_socket; /* in a child, while it is all that keeps the inherited blocks */

@@ -58,6 +58,7 @@ static void before_fork(void)
         if (connection->failure.status || !open_pair(connection->socket, pair)) {
             /* The child will share this socket, so these last until both have closed it. */
             ledger_keep_for_good(&connection->ledger);
+            connection->unannounced_fork = connection->forks;
             continue;
         }
         connection->child_socket = pair[1];
@@ -213,6 +214,20 @@ void process_close_ends(tpier_connection *connection)
         end_close(end, NULL);
 }
 
+static struct block *find_borrowed(tpier_connection *connection, const struct location *location,
+                                   uint64_t size, bool only_likeliest)
+{
+    struct block *block = NULL;
+
+    for (struct end *end = LIST_FIRST(&connection->ends); end && !block;
+         end = LIST_NEXT(end, link)) {
+        pthread_mutex_lock(&end->lock);
+        block = loans_find(&end->loans, location, size, only_likeliest);
+        pthread_mutex_unlock(&end->lock);
+    }
+    return block;
+}
+
 static struct block *find_block(tpier_connection *connection, struct mapped_range range,
                                 struct location *location)
 {
@@ -220,13 +235,10 @@ static struct block *find_block(tpier_connection *connection, struct mapped_rang
     struct block *block = ledger_find(&connection->ledger, range, location);
     connection_unlock(connection);
 
-    for (struct end *end = LIST_FIRST(&connection->ends); end && location->segment && !block;
-         end = LIST_NEXT(end, link)) {
-        pthread_mutex_lock(&end->lock);
-        block = loans_find(&end->loans, location->segment, location->offset, range.size);
-        pthread_mutex_unlock(&end->lock);
-    }
-    return block;
+    if (block || !location->segment)
+        return block;
+    return find_borrowed(connection, location, range.size, true)
+               ?: find_borrowed(connection, location, range.size, false);
 }
 
 struct block *process_find_block(struct mapped_range range, uint64_t *base, bool *writable)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -59,6 +60,7 @@ ENDINGS = {
     "sys.exit(0)": None,
     "with tx: sys.exit()": None,
     "with tx: sys.exit(3)": "failed: SystemExit: 3",
+    "threading.Thread(target=time.sleep, args=[99], daemon=True).start()": None,
     "1 / 0": "failed: ZeroDivisionError: division by zero",
     "os._exit(0)": "died",
     "os.kill(os.getpid(), 9)": "died",
@@ -76,7 +78,8 @@ def assert_ends(pier, pid, cause):
 @pytest.mark.parametrize(("ending", "cause"), ENDINGS.items())
 def test_receivers_learn_how_a_program_ended(pier, ending, cause):
     script = (
-        "import os, sys, tensorpier as tp; tx = tp.connect().sender('c'); tx.send(b'last words')"
+        "import os, sys, threading, time, tensorpier as tp\n"
+        "tx = tp.connect().sender('c'); tx.send(b'last words')"
     )
     process = subprocess.Popen(
         [sys.executable, "-c", f"{script}\n{ending}"], stderr=subprocess.DEVNULL
@@ -88,7 +91,7 @@ def test_receivers_learn_how_a_program_ended(pier, ending, cause):
 def leave_a_sender_open(fail):
     global _sender
     _sender = tp.connect().sender("c")
-    _sender.send(b"last words")
+    threading.Timer(0.1, _sender.send, [b"last words"]).start()
     if fail:
         raise OSError("no camera")
 
@@ -125,8 +128,15 @@ def test_ctrl_c_ends_a_wait_and_consumes_nothing(pier):
         interrupt(lambda: rx.recv_many(2, window=None))
         tx.send(t)
         print(rx.recv(), rx.recv().shape)
+
+        # What a window was still waiting on stays with the group.
+        tx = pier.sender("d")
+        tx.send(2)
+        with pier.receiver("d") as rx:
+            interrupt(lambda: rx.recv_many(2, window=None))
+        print(pier.receiver("d").recv(timeout=0))
     """
-    assert run_python(script) == "1 ()\n"
+    assert run_python(script) == "1 ()\n2\n"
 
 
 def test_ends_raise_once_the_daemon_has_died_and_the_channel_is_drained(runtime_dir):

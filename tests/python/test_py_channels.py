@@ -92,6 +92,27 @@ def test_what_is_shared_is_not_copied(pier, tx, rx):
         assert last.recv(timeout=0).data_ptr == first[1].data_ptr
 
 
+def test_a_received_array_is_not_taken_for_the_reservation_that_it_was(pier):
+    with pier.receiver("c", writable=True) as rx, pier.sender("c") as tx:
+        reserved = tx.reserve(4)
+        tx.send(reserved)
+        array = rx.recv(timeout=0).numpy()
+        pier.copy(array, 1.0)
+        pier.put("key", array, copy=False)
+    assert pier.get("key").numpy().tolist() == [1] * 4
+
+
+def test_a_new_group_is_not_told_of_an_earlier_failure(pier):
+    with pier.receiver("c", group="monitor") as monitor:
+        pier.sender("c").close("the first run broke")
+        with pier.sender("c") as tx:
+            rx = pier.receiver("c")
+            tx.send(1)
+        assert list(rx) == [1]
+        with pytest.raises(tp.PeerDied, match="first run"):
+            list(monitor)
+
+
 def test_torch_tensors_go_both_ways(pier, tx, torch):
     with pier.receiver("c", writable=True) as rx:
         reserved = tx.reserve(3, torch.bfloat16)
@@ -222,6 +243,7 @@ MISTAKES = [
     (lambda p, tx, rx: tx.reserve(1, None), TypeError, "dtype"),
     (lambda p, tx, rx: tx.reserve(1, []), TypeError, "dtype"),
     (lambda p, tx, rx: tx.reserve({"x": (2, 3)}), TypeError, r"'x' needs a \(shape, dtype\)"),
+    (lambda p, tx, rx: tx.reserve({}, "int8"), TypeError, "dtype of its own"),
     (lambda p, tx, rx: tx.reserve(1, device="tpu"), ValueError, "tpu"),
     (lambda p, tx, rx: tx.send(2, timeout=0), TimeoutError, "full"),
     (lambda p, tx, rx: tx.send(np.ones(1), 0.01), TimeoutError, "full"),

@@ -3,6 +3,9 @@
 #include "tests/support/channels.h"
 
 #include <signal.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 /* Sends and drops records of a size, so that any slot of that size that can be reused is. */
 static void churn(tpier_sender *sender, tpier_receiver *receiver, int64_t size)
@@ -338,6 +341,97 @@ START_TEST(a_sender_waits_for_its_own_records_to_make_room)
 }
 END_TEST
 
+START_TEST(a_keep_last_group_gives_way_when_the_store_is_full)
+{
+    daemon_start("--host-limit", "16M", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, RECEIVER(.keep_last = 8));
+
+    for (int i = 0; i < 20; i++) {
+        tpier_tensor *tensor;
+
+        assert_ok(try_reserve(sender, HOST, 5 * MIB, 0, &tensor));
+        memset(data_of(tensor), i, 5 * MIB);
+        assert_ok(try_send(sender, tensor, 0));
+        tpier_tensor_release(tensor);
+    }
+
+    tpier_record *record = recv_record(receiver);
+    ck_assert_uint_eq(tpier_record_describe(record)->dropped, 17);
+    ck_assert(is_filled(connection, tpier_record_find(record, ""), 17));
+    tpier_record_release(record);
+    expect_range(receiver, 18, 20);
+    close_and_release(sender, receiver);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(a_backlog_leaves_room_for_its_receivers)
+{
+    daemon_start("--host-limit", "32M", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *copier = open_receiver(connection, RECEIVER(.writable = true));
+    tpier_receiver *viewer = open_receiver(connection, RECEIVER(.group = "v", .keep_last = 1));
+    tpier_tensor *tensor;
+
+    for (int i = 0; i < 5; i++)
+        send_filled(sender, 4 * MIB, i);
+    assert_fails(try_reserve(sender, HOST, 4 * MIB, 0, &tensor), TPIER_ERR_TIMEOUT,
+                 "left for this channel's receivers");
+    expect_range(copier, 0, 5);
+    close_and_release(sender, copier);
+    close_and_release(NULL, viewer);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(a_child_forked_without_a_descriptor_keeps_its_records)
+{
+    tpier_connection *watcher = connect_to_daemon();
+    struct child parent = child_fork();
+
+    if (parent.pid) {
+        child_join(&parent);
+        assert_store_empties(watcher);
+        tpier_connection_release(watcher);
+        return;
+    }
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    struct rlimit usual;
+    int go[2];
+    int status;
+
+    send_filled(sender, 8, 7);
+
+    tpier_tensor *received = recv_tensor(receiver);
+    const volatile uint8_t *data = data_of(received);
+    require(pipe(go) == 0 && getrlimit(RLIMIT_NOFILE, &usual) == 0);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, usual.rlim_max });
+
+    const pid_t child = fork();
+    setrlimit(RLIMIT_NOFILE, &usual);
+    if (!child)
+        _exit(read(go[0], &(char){ 0 }, 1) == 1 ? *data : 0);
+    tpier_tensor_release(received);
+    tpier_receiver_release(receiver);
+    receiver = open_receiver(connection, NULL);
+    send_range(sender, 0, 16);
+    expect_range(receiver, 0, 16);
+    require(write(go[1], "", 1) == 1 && waitpid(child, &status, 0) == child);
+    ck_assert_int_eq(WEXITSTATUS(status), 7);
+    child_exit();
+}
+END_TEST
+
 START_TEST(an_idle_channel_gives_its_memory_back)
 {
     require_slow();
@@ -377,5 +471,8 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, the_daemon_copies_into_and_out_of_slots);
     tcase_add_loop_test(tests, a_forked_child_keeps_tensors_but_no_ends, 0, 2);
     tcase_add_test(tests, a_sender_waits_for_its_own_records_to_make_room);
+    tcase_add_test(tests, a_keep_last_group_gives_way_when_the_store_is_full);
+    tcase_add_test(tests, a_backlog_leaves_room_for_its_receivers);
+    tcase_add_test(tests, a_child_forked_without_a_descriptor_keeps_its_records);
     tcase_add_test(tests, an_idle_channel_gives_its_memory_back);
 }

@@ -43,7 +43,7 @@ void end_unmark(struct end *end)
 {
     if (--end->marks)
         return;
-    if (!end->is_inherited)
+    if (!end->is_inherited && !end->keeps_marks)
         end_notify(end, &(struct message){ .type = MSG_DETACH, .detach = { end->id } });
     end_unref(end);
 }

@@ -29,7 +29,8 @@ struct end {
     atomic_uint references; /* the user's handle, and one while `marks` is above 0 */
     atomic_size_t marks;    /* one until it is closed, and each loan */
     atomic_bool is_closed;
-    bool is_inherited; /* by a forked child, for which the ring is out of bounds */
+    bool is_inherited;       /* by a forked child, for which the ring is out of bounds */
+    atomic_bool keeps_marks; /* for a child that has no holds: they last as long as the socket */
     struct loans loans;
     struct loan_queue claimed; /* records taken from the ring, but not yet given to the caller */
 

@@ -244,14 +244,25 @@ uint64_t loan_gpu_mask(const struct loan *loan)
     return gpus;
 }
 
+/* A forked child has these blocks too. The daemon gives it holds before it reads a later notice. */
+static void clear_mark_after_fork(struct end *end, uint32_t slot, uint64_t forks)
+{
+    connection_lock(end->connection); /* which a fork that is under way has */
+    const bool child_has_holds = end->connection->unannounced_fork <= forks;
+    connection_unlock(end->connection);
+
+    if (child_has_holds)
+        end_notify(end, &(struct message){ .type = MSG_GIVE_BACK, .give_back = { end->id, slot } });
+    else
+        end->keeps_marks = true;
+}
+
 static void clear_mark(struct end *end, uint32_t slot, uint64_t forks)
 {
     if (end->is_inherited)
         return;
-
-    /* A forked child has these blocks too. The daemon gives it holds before it reads this. */
     if (forks != end->connection->forks)
-        end_notify(end, &(struct message){ .type = MSG_GIVE_BACK, .give_back = { end->id, slot } });
+        clear_mark_after_fork(end, slot, forks);
     else if (end->is_sender)
         ring_slot_disown(end->ring, slot);
     else
@@ -338,16 +349,20 @@ static bool ref_unless_released(struct loan *loan)
 }
 
 /* Blocks that are still in use are either equal or apart. A released one may overlap them. */
-struct block *loans_find(struct loans *loans, uint64_t segment, uint64_t offset, uint64_t size)
+struct block *loans_find(struct loans *loans, const struct location *at, uint64_t size,
+                         bool only_likeliest)
 {
-    struct block wanted = { .address = { .segment = segment, .base = offset + 1 } };
+    struct block wanted = { .address = { .segment = at->segment, .base = at->offset + 1 } };
 
     index_fresh(loans);
     for (struct block *block = RB_NFIND(borrowed_tree, &loans->blocks, &wanted);
-         block && block->address.segment == segment; block = RB_NEXT(borrowed_tree, NULL, block)) {
-        const bool contains = block_contains(block, offset, size);
+         block && block->address.segment == at->segment;
+         block = RB_NEXT(borrowed_tree, NULL, block)) {
+        const bool contains = block_contains(block, at->offset, size);
+        const bool is_likely = block->loan->sending != &loan_was_sent &&
+                               (block->on_gpu || block->writable == at->in_writable_mapping);
 
-        if (contains && ref_unless_released(block->loan))
+        if (contains && (is_likely || !only_likeliest) && ref_unless_released(block->loan))
             return block;
         if (!contains && block->loan->references)
             break;

@@ -70,8 +70,12 @@ MUST_USE tpier_status loans_prepare(struct loans *loans);
 /* For a slot that the end has just marked. The caller has the only reference. */
 struct loan *loan_begin(struct end *end, struct ring_claim claim);
 
-/* Gives a reference to the borrowed block that has a range of a segment, or NULL. */
-struct block *loans_find(struct loans *loans, uint64_t segment, uint64_t offset, uint64_t size);
+/*
+ * Gives a reference to a borrowed block that has `size` bytes at a location, or NULL. A process may
+ * have several loans of one block; the likeliest is unsent, and was lent through that very mapping.
+ */
+struct block *loans_find(struct loans *loans, const struct location *at, uint64_t size,
+                         bool only_likeliest);
 
 /* In a forked child, with the connection's lock too: has the ledger hold the borrowed blocks. */
 void loans_after_fork(struct loans *loans);

@@ -52,9 +52,11 @@ tpier_status tpier_receiver_open(tpier_connection *connection, const char *chann
         .open_receiver = { opened->end.id, name.span, group, chosen.keep_last },
     };
     status = end_open(&opened->end, &request, &reply);
-    if (!status)
-        *receiver = opened;
-    return status;
+    if (status)
+        return status;
+    opened->forgotten_failures = opened->reported.failures = reply.failures;
+    *receiver = opened;
+    return TPIER_OK;
 }
 
 static tpier_status report_end(tpier_receiver *receiver, struct ring_senders senders)
@@ -85,6 +87,11 @@ static void prefetch_next(const struct end *end)
         __builtin_prefetch(tensor_address_hint(last->record->info.tensors[0].tensor));
 }
 
+static bool senders_are_done(const tpier_receiver *receiver, struct ring_senders senders)
+{
+    return !senders.open && senders.left >= receiver->expect_senders;
+}
+
 /* What ends a stream is read before the ring is, so that no record can come in between. */
 static tpier_status claim_one(tpier_receiver *receiver, struct loan_queue *claimed)
 {
@@ -107,7 +114,7 @@ static tpier_status claim_one(tpier_receiver *receiver, struct loan_queue *claim
             ring_wake_senders(end->ring);
         return TPIER_OK;
     }
-    if (result == RING_BLOCKED && !senders.open && senders.left >= receiver->expect_senders)
+    if (result == RING_BLOCKED && senders_are_done(receiver, senders))
         return end_check_open(end) ?: report_end(receiver, senders);
     if (daemon_has_gone)
         return end_check_daemon(end);
@@ -142,6 +149,52 @@ static tpier_status try_claim(struct end *end, void *context)
     if (status == NOT_YET)
         return batch->count >= batch->enough ? TPIER_OK : NOT_YET;
     return batch->count ? TPIER_OK : status;
+}
+
+static tpier_status try_notice(struct end *end, void *batch)
+{
+    bool is_full;
+
+    return ring_count_waiting(end->ring, &end->reader, &is_full) ? TPIER_OK : try_claim(end, batch);
+}
+
+/* Records stay with the group for as long as they can, so that giving up takes none from it. */
+static tpier_status try_gather(struct end *end, void *context)
+{
+    const struct batch *batch = context;
+    const bool more_may_come =
+        !senders_are_done(CONTAINER_OF(end, tpier_receiver, end), ring_senders(end->ring)) &&
+        !end_daemon_has_gone(end);
+    bool is_full;
+    const uint64_t waiting = ring_count_waiting(end->ring, &end->reader, &is_full);
+
+    if (more_may_come && !is_full && batch->count + waiting < batch->most &&
+        STAILQ_EMPTY(&end->claimed))
+        return NOT_YET;
+    return try_claim(end, context);
+}
+
+/* If other members take all that came in the window, the wait for a first record goes on. */
+static tpier_status gather(struct end *end, struct patience *patience, int64_t window,
+                           struct batch *batch)
+{
+    for (;;) {
+        tpier_status status = end_await(end, patience, try_notice, batch);
+
+        if (status)
+            return status;
+        batch->enough = batch->most;
+        status = end_await(end, &(struct patience){ .timeout = window }, try_gather, batch);
+        batch->enough = 1;
+        if (status == TPIER_ERR_INTERRUPTED)
+            ring_wake_group(end->ring, end->reader.group);
+        else if (status == NOT_YET)
+            status = end_await(end, &(struct patience){ 0 }, try_claim, batch);
+        if (batch->count && status != TPIER_ERR_INTERRUPTED)
+            return TPIER_OK;
+        if (status != NOT_YET || patience_left(patience) == 0)
+            return status;
+    }
 }
 
 /* Keeps claims for the next call, unless there is to be none. */
@@ -193,17 +246,11 @@ tpier_status tpier_receiver_recv_many(tpier_receiver *receiver, size_t most, int
         return error_set(TPIER_ERR_INVALID, "cannot receive at most 0 records");
 
     struct end *end = &receiver->end;
-    tpier_status status =
-        end_await(end, &(struct patience){ .timeout = timeout }, try_claim, &batch);
+    struct patience patience = { .timeout = timeout };
+    tpier_status status = most > 1 && window ? gather(end, &patience, window, &batch)
+                                             : end_await(end, &patience, try_claim, &batch);
     if (status == NOT_YET)
         return error_set_literal(TPIER_ERR_TIMEOUT, "no record arrived in time");
-    if (!status && batch.count < most && window) {
-        batch.enough = most;
-        status = end_await(end, &(struct patience){ .timeout = window }, try_claim, &batch);
-        if (status != TPIER_ERR_INTERRUPTED)
-            status = TPIER_OK;
-    }
-
     if (!status)
         status = unpack_all(receiver, &batch.loans, records, &unpacked);
     if (!STAILQ_EMPTY(&batch.loans))

@@ -10,7 +10,8 @@
 #define GRACE SECOND
 
 enum {
-    TENSOR_ALIGNMENT = 256
+    TENSOR_ALIGNMENT = 256,
+    MOST_DROPS = RING_LEAST_ENTRIES, /* before it looks at the clock */
 };
 
 struct taking {
@@ -83,19 +84,32 @@ static tpier_status lease_and_take(struct end *end, struct taking *taking)
     return status;
 }
 
+/* A `keep_last` group may not hold a sender up, even by the memory of its records. */
+static tpier_status lease_or_drop(struct end *end, struct taking *taking)
+{
+    tpier_status status = lease_and_take(end, taking);
+
+    for (int left = MOST_DROPS; status == TPIER_ERR_TIMEOUT && left && ring_drop_oldest(end->ring);
+         left--) {
+        status = end_await(end, &(struct patience){ 0 }, try_take, taking);
+        if (status == NOT_YET)
+            status = lease_and_take(end, taking);
+    }
+    return status;
+}
+
 static tpier_status lease_or_wait(struct end *end, struct taking *taking, struct patience *patience)
 {
-    int64_t pause = FIRST_PAUSE;
     int64_t give_up_at = 0;
 
-    for (;; pause = MIN(2 * pause, WAIT_TICK)) {
-        tpier_status status = lease_and_take(end, taking);
+    for (int64_t pause = FIRST_PAUSE;; pause = MIN(2 * pause, WAIT_TICK)) {
+        tpier_status status = lease_or_drop(end, taking);
 
         if (status != TPIER_ERR_TIMEOUT)
             return status;
 
         const int64_t left = patience_left(patience);
-        if (!give_up_at || ring_has_unread(end->ring))
+        if (!give_up_at || ring_count_owed(end->ring))
             give_up_at = clock_now() + GRACE;
         if (left == 0 || clock_now() > give_up_at)
             return left == 0 ? TPIER_ERR_TIMEOUT : TPIER_ERR_FULL;

@@ -4,6 +4,7 @@
 
 /* Long enough to outlast the other side's waking, or two ends would keep each other asleep. */
 #define USUAL_SPIN (MILLISECOND / 20)
+#define SPIN_TICK MILLISECOND /* no signal interrupts a spin, so a long one asks this often */
 #define CONTENDED_PAUSE (MILLISECOND / 10)
 
 enum {
@@ -111,6 +112,13 @@ static void judge_spin(struct end *end, bool paid)
     atomic_store_explicit(&end->waits_without_spinning, paid ? 0 : penalty, memory_order_relaxed);
 }
 
+static tpier_status ask_whether_to_go_on(const tpier_connection *connection)
+{
+    if (connection->interrupted && connection->interrupted(connection->context))
+        return error_set(TPIER_ERR_INTERRUPTED, "the wait was interrupted");
+    return TPIER_OK;
+}
+
 /* The lifeline does not show that this connection alone has been cut off. */
 tpier_status end_reconsider(struct end *end)
 {
@@ -121,9 +129,7 @@ tpier_status end_reconsider(struct end *end)
     if (poll(&socket, 1, 0) > 0)
         end->daemon_gone = true;
     cancellation_unblock();
-    if (connection->interrupted && connection->interrupted(connection->context))
-        return error_set(TPIER_ERR_INTERRUPTED, "the wait was interrupted");
-    return TPIER_OK;
+    return ask_whether_to_go_on(connection);
 }
 
 static void patience_begin(struct patience *patience, int64_t now)
@@ -152,12 +158,16 @@ tpier_status end_await(struct end *end, struct patience *patience, attempt try, 
     int64_t now = clock_now();
     const int64_t spin = choose_spin(end);
     const int64_t spin_until = clock_deadline(now, spin);
+    int64_t spin_tick_at = now + SPIN_TICK;
     bool slept = false;
 
     for (patience_begin(patience, now); status == NOT_YET && now < patience->deadline;) {
         if (now - patience->asked_at >= WAIT_TICK) {
             patience->asked_at = now;
             status = end_reconsider(end) ?: NOT_YET;
+        } else if (now < spin_until && now >= spin_tick_at) {
+            spin_tick_at = now + SPIN_TICK;
+            status = ask_whether_to_go_on(end->connection) ?: NOT_YET;
         } else if (now < spin_until) {
             status = try_for_a_moment(end, try, context);
         } else {

@@ -122,6 +122,8 @@ class Sender(_End):
             device = device_name(device)
         if type(shape) is not tuple:
             if isinstance(shape, Mapping):
+                if dtype != "float32":
+                    raise WrongType("in a dict, each tensor has a dtype of its own")
                 return dict(zip(shape, self._end.reserve(_specs(shape), device, wait), strict=True))
             shape = dims(shape)
         name = dtype if type(dtype) is str else dtype_name(dtype)

@@ -1,6 +1,7 @@
 """Closes the senders that a program leaves open, so that receivers learn how it really ended."""
 
 import atexit
+import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -8,20 +9,26 @@ import sys
 import threading
 import traceback
 import weakref
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class _Closable(Protocol):
     def close(self, error: BaseException | str | None = None) -> None: ...
 
 
-# Each with the id of its connection. Threads may change a plain dict while another copies it.
-_senders: dict[weakref.ref[_Closable], int] = {}
+class _Origin(NamedTuple):
+    connection_id: int
+    thread: threading.Thread
+
+
+# Unlike a WeakKeyDictionary, this can be copied while other threads change it.
+_senders: dict[weakref.ref[_Closable], _Origin] = {}
 _watched_processes: set[int] = set()
 
 
 def watch(sender: _Closable, connection: object) -> None:
-    _senders[weakref.ref(sender, _senders.pop)] = id(connection)
+    origin = _Origin(id(connection), threading.current_thread())
+    _senders[weakref.ref(sender, _senders.pop)] = origin
 
     # The children of multiprocessing skip atexit.
     if multiprocessing.parent_process() and os.getpid() not in _watched_processes:
@@ -29,9 +36,9 @@ def watch(sender: _Closable, connection: object) -> None:
         multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
 
 
-def close_senders(error: BaseException | None, connection: object = None) -> None:
-    for reference, owner in _senders.copy().items():
-        if (sender := reference()) and (connection is None or owner == id(connection)):
+def close_senders(connection: object, error: BaseException | None) -> None:
+    for reference, origin in _senders.copy().items():
+        if origin.connection_id == id(connection) and (sender := reference()):
             sender.close(error)
 
 
@@ -46,14 +53,27 @@ def cause_of(error: BaseException | str) -> str:
     return str(error).encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
+def _close_after(threads: list[threading.Thread], error: BaseException | None) -> None:
+    for thread in threads:
+        thread.join()
+
+    # A daemon thread is about to be cut off, so unless all has failed its sender truly dies.
+    for reference, origin in _senders.copy().items():
+        is_cut_off = origin.thread.daemon and origin.thread.is_alive()
+        if (error or not is_cut_off) and (sender := reference()):
+            sender.close(error)
+
+
 @atexit.register
 def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = failure(sys.exception() or uncaught)
-    others = [
-        thread for thread in threading.enumerate() if thread is not threading.current_thread()
-    ]
+    ending = (threading.current_thread(), threading.main_thread())
+    running = [t for t in threading.enumerate() if not t.daemon and t not in ending]
 
-    # Another thread may still be sending. Unless this is a failure, its stream is its own to end.
-    if not others or (error and all(thread.daemon for thread in others)):
-        close_senders(error)
+    # A child of multiprocessing comes here before it has waited for its threads.
+    if running and _senders:
+        with contextlib.suppress(RuntimeError):  # it is too late for threads
+            threading.Thread(target=_close_after, args=[running, error]).start()
+    else:
+        _close_after([], error)

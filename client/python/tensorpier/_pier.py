@@ -71,7 +71,7 @@ class Pier:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if _leaving.failure(error):
-            _leaving.close_senders(error, self._connection)
+            _leaving.close_senders(self._connection, error)
         self.close()
 
     def __repr__(self) -> str:
