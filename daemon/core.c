@@ -13,7 +13,11 @@ static void withdraw_segment(struct memory *memory, struct segment *segment)
 
 static void reclaim(struct memory *memory)
 {
-    channels_reclaim(&CONTAINER_OF(memory, struct core, memory)->channels, RECLAIM_ALL);
+    struct channels *channels = &CONTAINER_OF(memory, struct core, memory)->channels;
+
+    /* One channel's pins may be all that keeps another's slots. */
+    channels_reclaim(channels, RECLAIM_PINS);
+    channels_reclaim(channels, RECLAIM_ALL);
 }
 
 tpier_status core_init(struct core *core, const struct core_config *config, int64_t now)

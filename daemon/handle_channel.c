@@ -66,6 +66,17 @@ static tpier_status grant_lease(struct block_request *request, struct peer *peer
     return TPIER_OK;
 }
 
+static bool is_owed_onward(const struct channel *source)
+{
+    const struct channel *channel;
+
+    LIST_FOREACH(channel, &source->channels->all, link)
+        if (ring_count_owed(channel->file.ring) &&
+            leases_pin_from(&channel->leases, source->file.ring))
+            return true;
+    return false;
+}
+
 /* A sender should wait if the block would fit once its channel has drained. */
 static tpier_status judge_full(struct block_request *request, struct peer *peer)
 {
@@ -74,6 +85,8 @@ static tpier_status judge_full(struct block_request *request, struct peer *peer)
     const struct pool *pool = request->allocation.pool;
     const uint64_t in_the_way = end ? leases_bytes_in(&end->channel->leases, pool) : 0;
 
+    if (end)
+        ring_set_owed_onward(end->channel->file.ring, is_owed_onward(end->channel));
     return in_the_way && request->size <= pool->limit - pool->used + in_the_way ? TPIER_ERR_TIMEOUT
                                                                                 : TPIER_ERR_FULL;
 }

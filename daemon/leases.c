@@ -92,7 +92,11 @@ tpier_status leases_add(struct leases *leases, struct ring_file *file,
 
 static int64_t lease_patience(const struct lease *lease, enum reclaim which)
 {
-    if (which == RECLAIM_ALL || !lease->sender || lease->sender->has_left)
+    if (!lease->sender || lease->sender->has_left)
+        return 0;
+    if (lease->block->references > 1)
+        return NEVER; /* taking it would free nothing */
+    if (which == RECLAIM_ALL)
         return 0;
     if (lease->n_pins)
         return which == RECLAIM_PINS ? 0 : KEEP_PINS;
@@ -118,6 +122,15 @@ void leases_reclaim(struct leases *leases, struct ring *ring, enum reclaim which
             ring_slot_revoke(ring, slot, stamp, passed))
             vacate(leases, slot);
     }
+}
+
+bool leases_pin_from(const struct leases *leases, const struct ring *ring)
+{
+    for (uint32_t slot = 0; slot < leases_slots(leases); slot++)
+        for (uint32_t i = 0; i < leases_at(leases, slot)->n_pins; i++)
+            if (leases_at(leases, slot)->pins[i]->ring == ring)
+                return true;
+    return false;
 }
 
 static uint64_t bytes_in(const struct block *block, const struct pool *pool)

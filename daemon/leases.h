@@ -57,4 +57,7 @@ enum reclaim {
 
 void leases_reclaim(struct leases *leases, struct ring *ring, enum reclaim which, int64_t now);
 
+/* Whether any of these pins the block of a slot in `ring`. */
+bool leases_pin_from(const struct leases *leases, const struct ring *ring);
+
 uint64_t leases_bytes_in(const struct leases *leases, const struct pool *pool);

@@ -238,6 +238,11 @@ uint64_t ring_count_owed(const struct ring *ring)
     return tail - oldest;
 }
 
+bool ring_is_owed_onward(const struct ring *ring)
+{
+    return ring->is_owed_onward;
+}
+
 /* Like a publish, this supersedes a record before the sender next looks at that record's bits. */
 bool ring_drop_oldest(struct ring *ring)
 {
@@ -623,6 +628,11 @@ void ring_set_cause(struct ring *ring, const char *cause)
 
     memcpy(ring->cause, cause, length);
     ring->cause[length] = '\0';
+}
+
+void ring_set_owed_onward(struct ring *ring, bool is_owed)
+{
+    ring->is_owed_onward = is_owed;
 }
 
 void ring_set_deleted(struct ring *ring)

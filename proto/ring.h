@@ -63,6 +63,7 @@ struct ring {
     _Atomic uint32_t n_groups; /* that have members */
     _Atomic uint32_t deleted;
     _Atomic uint32_t n_failures;
+    _Atomic uint32_t is_owed_onward; /* when a lease was last refused */
     uint8_t cause[RING_CAUSE_BYTES]; /* of a sender's failure */
 
     RING_APART _Atomic uint64_t tail; /* the next position, or the last if it is only just taken */
@@ -132,6 +133,10 @@ struct ring_writer {
 
 /* The records that some group is still owed. A `keep_last` group is owed none. */
 uint64_t ring_count_owed(const struct ring *ring);
+
+/* Whether records that have been forwarded from here may still be owed to a group of another
+ * channel. */
+bool ring_is_owed_onward(const struct ring *ring);
 
 /* For want of memory: drops the oldest record, if only `keep_last` groups still want it. */
 bool ring_drop_oldest(struct ring *ring);
@@ -251,6 +256,7 @@ uint64_t ring_group_unread(const struct ring *ring, unsigned group);
 void ring_set_groups(struct ring *ring, uint32_t n_groups);
 void ring_set_senders(struct ring *ring, struct ring_senders senders);
 void ring_set_cause(struct ring *ring, const char *cause);
+void ring_set_owed_onward(struct ring *ring, bool is_owed);
 void ring_set_deleted(struct ring *ring);
 
 /* Completes the step of a sender that halted just after publishing. */

@@ -437,7 +437,8 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_key_list(tpier_connection *connectio
  * though the child must still release it, and may keep using its tensors.
  */
 
-#define TPIER_NO_SPIN INT64_C(-1)
+/* For `spin`, which may also be TPIER_FOREVER. */
+#define TPIER_NO_SPIN INT64_C(1)
 
 typedef struct tpier_sender_options {
     size_t size;
@@ -469,7 +470,7 @@ typedef struct tpier_reserve_options {
 
 /*
  * Gives `count` writable row-major tensors, to fill in place and send in one record. They may show
- * earlier records. It waits only if the store is full and this sender's records are to make room.
+ * earlier records. It waits only if the store is full and this channel's records are to make room.
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_sender_reserve(tpier_sender *sender,
                                                            const tpier_tensor_spec *specs,
@@ -513,7 +514,10 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_sender_wait_for_groups(tpier_sender 
  */
 TPIER_API void tpier_sender_close(tpier_sender *sender, const char *error);
 
-/* Closes the sender, without waiting for the daemon to know, and gives up the handle. */
+/*
+ * Closes the sender, without waiting for the daemon to know, and gives up the handle. A sender that
+ * is still open when its process ends counts as having died.
+ */
 TPIER_API void tpier_sender_release(tpier_sender *sender);
 
 #define TPIER_ENDLESS UINT32_MAX

@@ -398,8 +398,8 @@ static bool has_room_for_job(const tpier_connection *connection, const struct ca
 /* Ends a call before its reply, which is discarded whenever it comes. */
 static void abandon(tpier_connection *connection, struct call *call, tpier_status status)
 {
+    connection->n_abandoned++; /* first, so that a job never seems to be neither */
     call_end(connection, call, status);
-    connection->n_abandoned++;
     if (status == TPIER_ERR_INTERRUPTED) {
         connection_notify(connection,
                           &(struct message){ .type = MSG_CANCEL, .cancel = { call->id } }, -1);

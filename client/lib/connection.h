@@ -56,8 +56,8 @@ struct tpier_connection {
     uint64_t last_id;
     LIST_HEAD(, call) calls;
     LIST_HEAD(, sleeper) sleepers;
-    unsigned n_jobs;      /* among the calls */
-    unsigned n_abandoned; /* calls that ended before their replies, which may bring holds */
+    atomic_uint n_jobs;      /* among the calls */
+    atomic_uint n_abandoned; /* calls that ended before their replies, which may bring holds */
     bool has_reader;
     unsigned reads_without_polling; /* the reader's own */
 
@@ -101,6 +101,13 @@ MUST_USE tpier_status connection_allocate(tpier_connection *connection, struct u
                                           uint64_t size, struct message *request,
                                           enum message_type expected, reply_handler handler,
                                           void *context);
+
+/* Whether the daemon may have yet to read a request that no call is waiting on. Without the lock.
+ */
+static inline bool connection_has_requests_in_flight(const tpier_connection *connection)
+{
+    return connection->n_jobs || connection->n_abandoned;
+}
 
 /* The rest need the lock. */
 

@@ -102,7 +102,9 @@ def test_receivers_learn_how_a_multiprocessing_child_ended(pier, fail):
     process = multiprocessing.get_context("fork").Process(target=leave_a_sender_open, args=[fail])
     process.start()
     process.join(PATIENCE_S)
-    assert_ends(pier, process.pid, "(died|failed: OSError: no camera)" if fail else None)
+    # Later versions of multiprocessing have handled the exception before the child winds up.
+    cause = "failed: OSError: no camera" if sys.version_info < (3, 12) else "(died|failed)"
+    assert_ends(pier, process.pid, cause if fail else None)
 
 
 def test_ctrl_c_ends_a_wait_and_consumes_nothing(pier):

@@ -102,6 +102,12 @@ def test_a_received_array_is_not_taken_for_the_reservation_that_it_was(pier):
     assert pier.get("key").numpy().tolist() == [1] * 4
 
 
+def test_a_writable_receiver_gets_a_broadcast_as_a_copy(pier, tx):
+    with pier.receiver("c", writable=True) as rx:
+        tx.send(tx.reserve(4).broadcast_to(3, 4))
+        assert rx.recv(timeout=0).strides == (4, 1)
+
+
 def test_a_new_group_is_not_told_of_an_earlier_failure(pier):
     with pier.receiver("c", group="monitor") as monitor:
         pier.sender("c").close("the first run broke")

@@ -6,6 +6,7 @@
 #include "tests/sim/framework.h"
 
 #include <semaphore.h>
+#include <signal.h>
 #include <unistd.h>
 
 enum {
@@ -197,6 +198,30 @@ START_TEST(a_slot_is_not_reused_under_a_receivers_kernel)
 }
 END_TEST
 
+START_TEST(host_records_are_drained_past_those_that_died_with_the_daemon)
+{
+    require_gpu();
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    struct child producer = child_fork();
+    if (!producer.pid) {
+        tpier_sender *sender = open_sender(connection, NULL);
+
+        assert_ok(try_send(sender, reserve_on_gpu(sender, SIZE), 0));
+        send_range(sender, 0, 2);
+        tpier_sender_close(sender, NULL);
+        child_exit();
+    }
+    child_join(&producer);
+    daemon_end(SIGKILL);
+    expect_range(receiver, 0, 2);
+    assert_fails(recv_nothing(receiver, 0), TPIER_ERR_CONNECTION, "the daemon has gone");
+    tpier_receiver_release(receiver);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 START_TEST(idle_slots_give_way_to_a_larger_segment)
 {
     require_gpu();
@@ -250,6 +275,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, device_records_are_complete_when_forwarded_and_outlive_their_senders);
     tcase_add_test(tests, a_record_may_span_devices_or_move_to_one);
     tcase_add_loop_test(tests, a_slot_is_not_reused_under_a_receivers_kernel, 0, 2);
+    tcase_add_test(tests, host_records_are_drained_past_those_that_died_with_the_daemon);
     tcase_add_test(tests, idle_slots_give_way_to_a_larger_segment);
 #endif
 }

@@ -159,7 +159,8 @@ static void keep_receiving(tpier_connection *connection, unsigned member, uint64
 {
     const enum role role = roles[member];
     tpier_receiver *receiver = open_receiver(
-        connection, RECEIVER(.group = group_names[role], .keep_last = role == NEWEST ? 2 : 0));
+        connection, RECEIVER(.group = group_names[role], .keep_last = role == NEWEST ? 2 : 0,
+                             .writable = role == PASSING && life % 4 == 0));
     struct random random = random_seeded(life);
     struct history history = { 0 };
     tpier_record *kept[KEPT] = { NULL };
@@ -201,15 +202,27 @@ static struct child start_member(unsigned member, uint64_t life)
 }
 
 /* Past the capacity, so that a group that merely drains what was there does not count. */
-static void await_progress(void)
+static void await_group(enum role group)
 {
     const int64_t deadline = clock_now() + PATIENTLY;
+    const uint64_t goal = ledger->handled[group] + 3 * (uint64_t)CAPACITY;
 
-    for (int group = 0; group < LASTING_GROUPS; group++)
-        for (uint64_t goal = ledger->handled[group] + 3 * (uint64_t)CAPACITY;
-             ledger->handled[group] < goal; usleep(50))
-            if (clock_now() > deadline)
-                ck_abort_msg("group %s is stuck", group_names[group]);
+    for (; ledger->handled[group] < goal; usleep(50))
+        if (clock_now() > deadline)
+            ck_abort_msg("group %s is stuck", group_names[group]);
+}
+
+static void await_progress(void)
+{
+    await_group(FIRST_GROUP);
+    await_group(SECOND_GROUP);
+}
+
+static void map_ledger(void)
+{
+    ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE,
+                  MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    ck_assert_ptr_ne(ledger, MAP_FAILED);
 }
 
 static void stop_for_a_while(const struct child *child)
@@ -253,9 +266,7 @@ START_TEST(random_kills_and_stops_tear_repeat_and_stall_nothing)
     uint64_t at_stake[SENDING + 1] = { 0 };
     uint64_t lives = 0;
 
-    ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE,
-                  MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    ck_assert_ptr_ne(ledger, MAP_FAILED);
+    map_ledger();
     for (int group = 0; group < LASTING_GROUPS; group++)
         idle_members[group] = open_receiver(connection, RECEIVER(.group = group_names[group]));
     for (unsigned i = 0; i < MEMBERS; i++)
@@ -308,8 +319,45 @@ START_TEST(random_kills_and_stops_tear_repeat_and_stall_nothing)
 }
 END_TEST
 
+/* Each kill ends the only group, whose unread records must wait for its successor. */
+START_TEST(a_lone_receiver_is_killed_again_and_again)
+{
+    enum {
+        RECEIVER_MEMBER = 3
+    };
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *lasting_sender = open_sender(connection, SENDER(.capacity = CAPACITY));
+    struct random random = random_seeded(1);
+    uint64_t at_stake = 0;
+    uint64_t lives = 0;
+
+    map_ledger();
+
+    struct child senders[] = { start_member(0, ++lives), start_member(1, ++lives) };
+    struct child receiver = start_member(RECEIVER_MEMBER, ++lives);
+    for (int i = 0; i < USUAL_KILLS / 4; i++) {
+        await_group(FIRST_GROUP);
+        usleep((useconds_t)random_between(&random, 0, 1000));
+        child_kill(&receiver);
+        at_stake += atomic_exchange(&ledger->at_stake[RECEIVER_MEMBER], 0);
+        receiver = start_member(RECEIVER_MEMBER, ++lives);
+    }
+    await_group(FIRST_GROUP);
+    ledger->finishing = true;
+    child_join(&senders[0]);
+    child_join(&senders[1]);
+    tpier_sender_release(lasting_sender);
+    child_join(&receiver);
+    ck_assert_uint_le(ledger->handled[SENDING] - count_seen(FIRST_GROUP, ledger->handled[SENDING]),
+                      at_stake);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     use_daemons(tests);
     tcase_add_test(tests, random_kills_and_stops_tear_repeat_and_stall_nothing);
+    tcase_add_test(tests, a_lone_receiver_is_killed_again_and_again);
 }

@@ -298,6 +298,79 @@ START_TEST(a_forked_child_keeps_tensors_but_no_ends)
 }
 END_TEST
 
+START_TEST(a_slot_outlasts_a_request_that_the_daemon_has_yet_to_read)
+{
+    tpier_connection *connection = connect_to_daemon();
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    tpier_tensor *result = filled(connection, 8, 0);
+    tpier_job *job;
+
+    send_range(sender, 0, 8);
+    expect_range(receiver, 0, 8);
+    send_filled(sender, 8, 7);
+
+    tpier_tensor *received = recv_tensor(receiver);
+    kill(daemon_pid, SIGSTOP);
+    assert_ok(
+        tpier_tensor_copy_many(connection, &(tpier_copy_pair){ result, received }, 1, NULL, &job));
+    if (_i)
+        tpier_job_release(job);
+    tpier_tensor_release(received);
+    send_range(sender, 100, 103);
+    kill(daemon_pid, SIGCONT);
+    assert_ok(tpier_connection_flush(connection));
+    ck_assert(is_filled(connection, result, 7));
+    if (!_i)
+        tpier_job_release(job);
+    expect_range(receiver, 100, 103);
+    tpier_tensor_release(result);
+    close_and_release(sender, receiver);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
+START_TEST(backpressure_reaches_a_sender_through_a_forwarding_stage)
+{
+    daemon_start("--host-limit", "16M", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    struct child consumer = child_fork();
+    tpier_sender *onward;
+
+    if (!consumer.pid) {
+        tpier_receiver *last;
+
+        assert_ok(tpier_receiver_open(connection, "onward", NULL, &last));
+        usleep(1300000); /* longer than a sender waits for records that are only kept */
+        for (int i = 0; i < 6; i++)
+            ck_assert_int_eq(recv_value(last), i);
+        child_exit();
+    }
+
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    assert_ok(tpier_sender_open(connection, "onward", NULL, &onward));
+    for (int i = 0; i < 6; i++) {
+        tpier_tensor *tensor;
+
+        assert_ok(try_reserve(sender, HOST, 5 * MIB, TPIER_FOREVER, &tensor));
+        memset(data_of(tensor), i, 5 * MIB);
+        assert_ok(try_send(sender, tensor, 0));
+        tpier_tensor_release(tensor);
+        tensor = recv_tensor(receiver);
+        assert_ok(try_send(onward, tensor, 0));
+        tpier_tensor_release(tensor);
+    }
+    child_join(&consumer);
+    close_and_release(sender, receiver);
+    close_and_release(onward, NULL);
+    assert_store_empties(connection);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 START_TEST(a_sender_waits_for_its_own_records_to_make_room)
 {
     daemon_start("--host-limit", "16M", NULL);
@@ -470,6 +543,8 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, forwarding_reuses_the_slots_of_both_channels);
     tcase_add_test(tests, the_daemon_copies_into_and_out_of_slots);
     tcase_add_loop_test(tests, a_forked_child_keeps_tensors_but_no_ends, 0, 2);
+    tcase_add_loop_test(tests, a_slot_outlasts_a_request_that_the_daemon_has_yet_to_read, 0, 2);
+    tcase_add_test(tests, backpressure_reaches_a_sender_through_a_forwarding_stage);
     tcase_add_test(tests, a_sender_waits_for_its_own_records_to_make_room);
     tcase_add_test(tests, a_keep_last_group_gives_way_when_the_store_is_full);
     tcase_add_test(tests, a_backlog_leaves_room_for_its_receivers);

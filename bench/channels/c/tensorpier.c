@@ -7,7 +7,7 @@
 
 static const int64_t spins[] = {
     [WAITING_DEFAULT] = 0,
-    [WAITING_POLLING] = INT64_MAX,
+    [WAITING_POLLING] = TPIER_FOREVER,
     [WAITING_SLEEPING] = TPIER_NO_SPIN,
 };
 

@@ -244,8 +244,11 @@ uint64_t loan_gpu_mask(const struct loan *loan)
     return gpus;
 }
 
-/* A forked child has these blocks too. The daemon gives it holds before it reads a later notice. */
-static void clear_mark_after_fork(struct end *end, uint32_t slot, uint64_t forks)
+/*
+ * A mark cleared in the ring would overtake what is in the socket: a fork, whose child has these
+ * blocks too, or a request that names them. The daemon takes its references, and then reads this.
+ */
+static void clear_mark_in_turn(struct end *end, uint32_t slot, uint64_t forks)
 {
     connection_lock(end->connection); /* which a fork that is under way has */
     const bool child_has_holds = end->connection->unannounced_fork <= forks;
@@ -261,8 +264,8 @@ static void clear_mark(struct end *end, uint32_t slot, uint64_t forks)
 {
     if (end->is_inherited)
         return;
-    if (forks != end->connection->forks)
-        clear_mark_after_fork(end, slot, forks);
+    if (forks != end->connection->forks || connection_has_requests_in_flight(end->connection))
+        clear_mark_in_turn(end, slot, forks);
     else if (end->is_sender)
         ring_slot_disown(end->ring, slot);
     else

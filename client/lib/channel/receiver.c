@@ -14,6 +14,7 @@ struct tpier_receiver {
     struct end end;
     uint32_t expect_senders;
     bool writable;
+    atomic_bool has_lost_records; /* that needed the daemon, which has gone */
 
     /* A failure is reported until another sender comes, and from then on is forgotten. */
     struct ring_senders reported;
@@ -114,7 +115,8 @@ static tpier_status claim_one(tpier_receiver *receiver, struct loan_queue *claim
             ring_wake_senders(end->ring);
         return TPIER_OK;
     }
-    if (result == RING_BLOCKED && senders_are_done(receiver, senders))
+    if (result == RING_BLOCKED && !receiver->has_lost_records &&
+        senders_are_done(receiver, senders))
         return end_check_open(end) ?: report_end(receiver, senders);
     if (daemon_has_gone)
         return end_check_daemon(end);
@@ -223,40 +225,55 @@ static tpier_status unpack_all(tpier_receiver *receiver, struct loan_queue *loan
     while (!status && (loan = STAILQ_FIRST(loans))) {
         STAILQ_REMOVE_HEAD(loans, queue_link);
         status = loan_unpack(loan, receiver->writable, &records[*count]);
-        if (!status)
+        if (!status) {
             ++*count;
-        else if (status == TPIER_ERR_DAMAGED && !*count)
+        } else if (status == TPIER_ERR_CONNECTION) {
+            receiver->has_lost_records = receiver->end.daemon_gone = true;
             loan_unref(loan);
-        else
+            status = TPIER_OK;
+        } else if (status == TPIER_ERR_DAMAGED && !*count) {
+            loan_unref(loan);
+        } else {
             STAILQ_INSERT_HEAD(loans, loan, queue_link);
+        }
     }
     return *count ? TPIER_OK : status;
+}
+
+/* It succeeds with no records if all that it claimed were lost with the daemon. */
+static tpier_status receive(tpier_receiver *receiver, size_t most, struct patience *patience,
+                            int64_t window, tpier_record **records, size_t *count)
+{
+    struct batch batch = { STAILQ_HEAD_INITIALIZER(batch.loans), .enough = 1, .most = most };
+    struct end *end = &receiver->end;
+    tpier_status status = most > 1 && window ? gather(end, patience, window, &batch)
+                                             : end_await(end, patience, try_claim, &batch);
+
+    if (status == NOT_YET)
+        return error_set_literal(TPIER_ERR_TIMEOUT, "no record arrived in time");
+    if (!status)
+        status = unpack_all(receiver, &batch.loans, records, count);
+    if (!STAILQ_EMPTY(&batch.loans))
+        put_back(end, &batch.loans);
+    return status;
 }
 
 tpier_status tpier_receiver_recv_many(tpier_receiver *receiver, size_t most, int64_t timeout,
                                       int64_t window, tpier_record **records, size_t *count)
 {
-    struct batch batch = { STAILQ_HEAD_INITIALIZER(batch.loans), .enough = 1, .most = most };
-    size_t unpacked = 0;
+    struct patience patience = { .timeout = timeout };
+    tpier_status status = TPIER_OK;
+    size_t received = 0;
 
     REQUIRE(receiver);
     REQUIRE(records);
     REQUIRE(count);
     if (!most)
         return error_set(TPIER_ERR_INVALID, "cannot receive at most 0 records");
-
-    struct end *end = &receiver->end;
-    struct patience patience = { .timeout = timeout };
-    tpier_status status = most > 1 && window ? gather(end, &patience, window, &batch)
-                                             : end_await(end, &patience, try_claim, &batch);
-    if (status == NOT_YET)
-        return error_set_literal(TPIER_ERR_TIMEOUT, "no record arrived in time");
+    while (!status && !received)
+        status = receive(receiver, most, &patience, window, records, &received);
     if (!status)
-        status = unpack_all(receiver, &batch.loans, records, &unpacked);
-    if (!STAILQ_EMPTY(&batch.loans))
-        put_back(end, &batch.loans);
-    if (!status)
-        *count = unpacked;
+        *count = received;
     return status;
 }
 

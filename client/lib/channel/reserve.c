@@ -6,7 +6,8 @@
 /* Nothing rings when a receiver releases a record, so a sender that needs its memory polls. */
 #define FIRST_PAUSE (MILLISECOND / 8)
 
-/* How long a full store is given to empty, once every record has been received. */
+/* How long a full store is given to empty without a timeout, once every record has been received.
+ */
 #define GRACE SECOND
 
 enum {
@@ -109,9 +110,9 @@ static tpier_status lease_or_wait(struct end *end, struct taking *taking, struct
             return status;
 
         const int64_t left = patience_left(patience);
-        if (!give_up_at || ring_count_owed(end->ring))
+        if (!give_up_at || ring_count_owed(end->ring) || ring_is_owed_onward(end->ring))
             give_up_at = clock_now() + GRACE;
-        if (left == 0 || clock_now() > give_up_at)
+        if (left == 0 || (left < 0 && clock_now() > give_up_at))
             return left == 0 ? TPIER_ERR_TIMEOUT : TPIER_ERR_FULL;
 
         struct patience briefly = { .timeout = left < 0 ? pause : MIN(left, pause) };

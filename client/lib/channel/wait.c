@@ -97,7 +97,7 @@ static int64_t choose_spin(struct end *end)
         atomic_load_explicit(&end->waits_without_spinning, memory_order_relaxed);
 
     if (end->spin)
-        return MAX(end->spin, 0);
+        return end->spin == TPIER_NO_SPIN ? 0 : end->spin;
     if (to_skip)
         atomic_store_explicit(&end->waits_without_spinning, to_skip - 1, memory_order_relaxed);
     return to_skip ? 0 : USUAL_SPIN;

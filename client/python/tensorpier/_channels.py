@@ -14,7 +14,7 @@ from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
 
 # As in tpier.h.
 _ENDLESS = 2**32 - 1
-_NO_SPIN = -1
+_NO_SPIN = 1
 _DURABILITY = {None: 0, False: 1, True: 2}
 _COPY_POLICIES = {None: 0, True: 1, False: 2}
 
@@ -44,10 +44,7 @@ def _count(value: Any, what: str, least: int = 1) -> int:
 
 
 def _spin(seconds: float | None) -> int:
-    if seconds is None:
-        return 0
-    time = nanoseconds(seconds, "spin")
-    return 2**63 - 1 if time == FOREVER else time or _NO_SPIN
+    return 0 if seconds is None else nanoseconds(seconds, "spin") or _NO_SPIN
 
 
 def _optional_flag(value: object) -> bool | None:
