@@ -1,6 +1,5 @@
 #include "client/lib/remote_copy.h"
 
-#include "client/lib/channel/loan.h"
 #include "client/lib/job.h"
 
 #include <stdlib.h>
@@ -128,23 +127,6 @@ static tpier_status send_request(const struct request_writer *writer,
                : connection_call(writer->connection, &request, MSG_DONE, NULL, NULL);
 }
 
-/*
- * The daemon pins a channel's slot only once it reads the request, and a release in the ring could
- * overtake that. A loan that seems to predate a fork goes back through the socket instead.
- */
-static void return_loans_behind_request(tpier_connection *connection, const struct pairs *pairs)
-{
-    connection_lock(connection);
-    for (size_t i = 0; i < pairs->count; i++) {
-        const struct block *blocks[] = { pairs->items[i].dst->block, pairs->items[i].src->block };
-
-        for (size_t side = 0; side < ARRAY_SIZE(blocks); side++)
-            if (blocks[side]->loan && blocks[side]->connection == connection)
-                blocks[side]->loan->forks = connection->forks - 1;
-    }
-    connection_unlock(connection);
-}
-
 tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs, tpier_job **job)
 {
     struct request_writer writer = { .connection = connection };
@@ -158,8 +140,6 @@ tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs
     }
     if (!status)
         status = send_request(&writer, &pairs->affine, job);
-    if (job || status)
-        return_loans_behind_request(connection, pairs);
 
     /* These releases follow the request, and a running copy keeps its blocks itself. */
     for (size_t i = 0; i < count_stand_ins(&writer); i++)
