@@ -72,19 +72,46 @@ static void run_next_step(struct lane *lane)
     }
 }
 
+/*
+ * The kernel may wake several workers on one CPU, if the others were busy at that instant, and then
+ * take milliseconds to spread them. Any that has not stirred after a whole step is taken to be
+ * here.
+ */
+static void spread_out(const struct lane *lane)
+{
+    for (uint32_t idle = lane->idle_threads; idle; idle &= idle - 1)
+        thread_push_off_this_cpu(lane->threads[__builtin_ctz(idle)]);
+}
+
+static uint32_t own_bit(const struct lane *lane)
+{
+    unsigned index = 0;
+
+    while (!pthread_equal(lane->threads[index], pthread_self()))
+        index++;
+    return UINT32_C(1) << index;
+}
+
 static void *work(void *argument)
 {
     struct lane *lane = argument;
 
     pthread_mutex_lock(&lane->workers->lock);
-    while (!lane->stopping) {
-        if (TAILQ_EMPTY(&lane->jobs)) {
-            lane->idle_threads++;
+
+    const uint32_t bit = own_bit(lane);
+    for (uint64_t steps = 0; !lane->stopping;) {
+        const struct job *job = TAILQ_FIRST(&lane->jobs);
+
+        if (!job) {
+            lane->idle_threads |= bit;
             pthread_cond_wait(&lane->has_work, &lane->workers->lock);
-            lane->idle_threads--;
-        } else {
-            run_next_step(lane);
+            lane->idle_threads &= ~bit;
+            steps = 0;
+            continue;
         }
+        if (steps++ == 1 && !job->in_order && job->steps - job->started > 1)
+            spread_out(lane);
+        run_next_step(lane);
     }
     pthread_mutex_unlock(&lane->workers->lock);
     return NULL;
@@ -92,10 +119,11 @@ static void *work(void *argument)
 
 static tpier_status add_thread(struct lane *lane)
 {
+    /* Under the lock, so that the thread finds itself in the list. */
+    pthread_mutex_lock(&lane->workers->lock);
     tpier_status status = thread_start(&lane->threads[lane->n_threads], work, lane);
-
-    if (!status)
-        lane->n_threads++;
+    lane->n_threads += !status;
+    pthread_mutex_unlock(&lane->workers->lock);
     return status;
 }
 
@@ -132,7 +160,7 @@ void lane_submit(struct lane *lane, struct job *job)
     pthread_mutex_lock(&lane->workers->lock);
     lane->workers->unfinished++;
     TAILQ_INSERT_TAIL(&lane->jobs, job, link);
-    int64_t wanted = at_once - lane->idle_threads;
+    int64_t wanted = at_once - __builtin_popcount(lane->idle_threads);
     pthread_mutex_unlock(&lane->workers->lock);
 
     if (at_once > 1)

@@ -46,7 +46,7 @@ struct lane {
     pthread_t threads[MAX_LANE_THREADS];
     unsigned n_threads;
     unsigned max_threads;
-    unsigned idle_threads;
+    uint32_t idle_threads; /* a bit for each */
     bool stopping;
 };
 

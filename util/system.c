@@ -65,6 +65,20 @@ tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void *argumen
     return failure ? error_set_errno(TPIER_ERR_SYSTEM, "cannot start a thread") : TPIER_OK;
 }
 
+void thread_push_off_this_cpu(pthread_t thread)
+{
+    const int cpu = sched_getcpu();
+    cpu_set_t allowed;
+
+    if (cpu < 0 || cpu >= CPU_SETSIZE || pthread_getaffinity_np(thread, sizeof allowed, &allowed))
+        return;
+
+    cpu_set_t others = allowed;
+    CPU_CLR(cpu, &others);
+    if (pthread_setaffinity_np(thread, sizeof others, &others) == 0)
+        pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+}
+
 static _Thread_local struct {
     unsigned depth;
     int outer_state;

@@ -27,6 +27,9 @@ void fd_close(int *fd);
 /* Starts a thread with asynchronous signals blocked, so that they reach the program's own. */
 MUST_USE tpier_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 
+/* Moves a thread elsewhere if it is queued behind this one. Its affinity ends up as it was. */
+void thread_push_off_this_cpu(pthread_t thread);
+
 /* Keeps this thread from being cancelled in between. Pairs may nest. */
 void cancellation_block(void);
 void cancellation_unblock(void);

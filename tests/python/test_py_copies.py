@@ -1,6 +1,7 @@
 """Copies that other tensor libraries have got wrong, on the host and on the GPU."""
 
 import copy
+import os
 
 import numpy as np
 import pytest
@@ -131,3 +132,16 @@ def test_comparisons_look_at_values(pier):
     assert 3 in tensor
     assert (tensor != tensor[::-1]).all()
     assert {tensor: 1}[tensor] == 1
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_daemon_copies_on_as_many_threads_as_it_is_told(serve, threads):
+    with tp.connect(serve("--threads", str(threads)).environment["TPIER_SOCKET"]) as pier:
+        pid = pier.stats()["pid"]
+        source = pier.zeros((4096, 4096), "int32")
+        before = len(os.listdir(f"/proc/{pid}/task"))  # with the first of them
+        for _ in range(5):
+            source.T.contiguous()
+        tasks = [int(task) for task in os.listdir(f"/proc/{pid}/task")]
+        assert len(tasks) - before == threads - 1
+        assert all(os.sched_getaffinity(task) == os.sched_getaffinity(0) for task in tasks)

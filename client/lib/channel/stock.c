@@ -62,17 +62,19 @@ static void file_under(struct stock *stock, struct lease *lease, enum ring_slot_
 }
 
 /* The state comes first: only once a slot is disowned is its position final. */
-static void examine(struct stock *stock, const struct ring *ring, struct lease *lease,
-                    uint64_t passed)
+static enum ring_slot_use examine(const struct ring *ring, const struct lease *lease,
+                                  uint64_t passed)
 {
     ring_slot_prefetch(ring, lease->slot);
 
-    enum ring_slot_use use = ring_slot_use(ring, lease->slot, lease->number);
-    if (use == RING_SLOT_FREE && !ring_slot_is_drained(ring, lease->slot, passed))
-        use = RING_SLOT_BUSY;
-    if (use == RING_SLOT_FREE && lease->data)
+    const enum ring_slot_use use = ring_slot_use(ring, lease->slot, lease->number);
+    if (use != RING_SLOT_FREE)
+        return use;
+    if (!ring_slot_is_drained(ring, lease->slot, passed))
+        return RING_SLOT_BUSY;
+    if (lease->data)
         prefetch_for_write(lease->data);
-    file_under(stock, lease, use);
+    return RING_SLOT_FREE;
 }
 
 static void collect_taken(struct stock *stock, const struct ring *ring, uint64_t passed)
@@ -81,18 +83,29 @@ static void collect_taken(struct stock *stock, const struct ring *ring, uint64_t
 
     while ((lease = TAILQ_FIRST(&stock->taken)) && lease->sent_until <= passed) {
         TAILQ_REMOVE(&stock->taken, lease, link);
-        examine(stock, ring, lease, passed);
+        file_under(stock, lease, examine(ring, lease, passed));
     }
 }
 
-static void collect_held(struct stock *stock, const struct ring *ring, uint64_t passed, size_t most)
+/* Kept records are often released oldest first, so the search rests just past the last that was. */
+static void collect_held(struct stock *stock, const struct ring *ring, uint64_t passed)
 {
-    for (size_t left = MIN(stock->n_held, most); left; left--) {
-        struct lease *lease = TAILQ_FIRST(&stock->held);
+    const bool is_long = stock->n_held > SEARCH_LIMIT;
+    bool has_found = false;
 
+    for (size_t left = MIN(stock->n_held, SEARCH_LIMIT); left; left--) {
+        struct lease *lease = stock->rover ? stock->rover : TAILQ_FIRST(&stock->held);
+        const enum ring_slot_use use = examine(ring, lease, passed);
+
+        if (use == RING_SLOT_BUSY && has_found && is_long)
+            return;
+        stock->rover = TAILQ_NEXT(lease, link);
+        if (use == RING_SLOT_BUSY)
+            continue;
         TAILQ_REMOVE(&stock->held, lease, link);
         stock->n_held--;
-        examine(stock, ring, lease, passed);
+        file_under(stock, lease, use);
+        has_found = true;
     }
 }
 
@@ -187,7 +200,7 @@ struct lease *stock_take(struct stock *stock, struct ring *ring, struct ring_wri
     lease = take_free(stock, ring, fits, need);
     if (lease)
         return lease;
-    collect_held(stock, ring, writer->horizon.passed, SEARCH_LIMIT);
+    collect_held(stock, ring, writer->horizon.passed);
     lease = take_free(stock, ring, fits, need);
     return lease || !need->pins.size ? lease : take_for_other_pins(stock, ring, need);
 }

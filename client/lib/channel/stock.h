@@ -30,9 +30,10 @@ enum {
 
 struct stock {
     struct lease_queue taken; /* oldest first */
-    struct lease_queue held;  /* read, but not released when last seen */
+    struct lease_queue held;  /* read, but not released when last seen; oldest first */
     struct lease_queue free;  /* warmest first */
     struct lease_queue spare; /* structs without slots; loans may still point to them */
+    struct lease *rover;      /* where the search of `held` goes on; NULL for its start */
     size_t n_held;
     size_t count;
     uint64_t unpinned[UNPINNED_REMEMBERED]; /* blocks whose slots were lately put to other uses */
