@@ -124,11 +124,12 @@ class Sleeping(Polling):
         take = self.open_subscriber(cleanup).receive
         listener = self.open_events().listener_builder().create()
         cleanup.callback(listener.delete)
+        patience = iox2.Duration.from_millis(50)  # like ours; without it, pipelines can hang
         views = Views(self.load.elements)
 
         def receive(read: Visit, value: float) -> None:
             while (sample := take()) is None:
-                listener.blocking_wait()
+                listener.timed_wait(patience)
             read(views[sample.payload_ptr], value)
 
         return receive
