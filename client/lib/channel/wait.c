@@ -9,7 +9,7 @@
 
 enum {
     POLLS_PER_ATTEMPT = 128,
-    MAX_SPIN_PENALTY = 255,
+    MAX_SPIN_PENALTY = 1023,
 };
 
 tpier_status end_explain(struct end *end, enum ring_result result)
