@@ -329,11 +329,11 @@ START_TEST(a_lone_receiver_is_killed_again_and_again)
     tpier_sender *lasting_sender = open_sender(connection, SENDER(.capacity = CAPACITY));
     struct random random = random_seeded(1);
     uint64_t at_stake = 0;
-    uint64_t lives = 0;
+    uint64_t lives = 2;
 
     map_ledger();
 
-    struct child senders[] = { start_member(0, ++lives), start_member(1, ++lives) };
+    struct child senders[] = { start_member(0, 1), start_member(1, 2) };
     struct child receiver = start_member(RECEIVER_MEMBER, ++lives);
     for (int i = 0; i < USUAL_KILLS / 4; i++) {
         await_group(FIRST_GROUP);
