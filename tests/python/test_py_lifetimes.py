@@ -147,7 +147,7 @@ def test_closing_ends_waits_and_keeps_tensors(pier):
         waits = [pool.submit(pier.get, "absent", None), pool.submit(next, pier.watch("absent"))]
         pier.stats()
         pier.close()
-        assert [type(wait.exception()) for wait in waits] == [tp.Disconnected] * 2
+        assert [type(wait.exception()) for wait in waits] == [tp.Closed] * 2
     for call in (pier.keys, pier.stats, pier.devices, lambda: pier.copy(bytearray(1), 0)):
         with pytest.raises(tp.Disconnected, match="closed"):
             call()
