@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import BUILD_DIR, Cli, Daemon  # noqa: E402
+from harness import BUILD_DIR, ON_REAL_GPU, Cli, Daemon  # noqa: E402
 
 
 @pytest.fixture
@@ -22,14 +22,18 @@ def runtime_dir():
 @pytest.fixture(scope="session")
 def simulator_dir():
     """Where the simulated libcuda is, or None if the tests are to do without it."""
-    if os.environ.get("TPIER_TEST_GPU"):
+    if ON_REAL_GPU:
         return None
     return next((path.parent for path in BUILD_DIR.glob("tests/sim/**/libcuda.so.1")), None)
 
 
 @pytest.fixture
 def environment(runtime_dir, simulator_dir):
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("TPIER_")}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("TPIER_") or name.startswith(("TPIER_TEST_", "TPIER_BUILD_"))
+    }
     variables["XDG_RUNTIME_DIR"] = str(runtime_dir)
     if simulator_dir:
         search_path = [str(simulator_dir), variables.get("LD_LIBRARY_PATH")]
@@ -39,9 +43,17 @@ def environment(runtime_dir, simulator_dir):
 
 @pytest.fixture
 def gpu(simulator_dir):
-    if not simulator_dir and not os.environ.get("TPIER_TEST_GPU"):
+    if not simulator_dir and not ON_REAL_GPU:
         pytest.skip("this build has no CUDA simulator, and TPIER_TEST_GPU is not set")
     return "cuda:0"
+
+
+@pytest.fixture
+def simulated_gpu(gpu):
+    """For tests that rely on the simulator's settings, or on its second device."""
+    if ON_REAL_GPU:
+        pytest.skip("needs the simulator's settings")
+    return gpu
 
 
 @pytest.fixture(params=["cpu", "gpu"])

@@ -15,6 +15,7 @@ BUILD_DIR = Path(os.environ.get("TPIER_BUILD_DIR", SOURCE_DIR / "build")).resolv
 TPIER = BUILD_DIR / "client/cli/tpier"
 TPIERD = BUILD_DIR / "daemon/tpierd"
 PATIENCE_S = 60
+ON_REAL_GPU = bool(os.environ.get("TPIER_TEST_GPU"))
 
 
 def wait_until(condition):

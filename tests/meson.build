@@ -44,7 +44,7 @@ test(
 # These link the library before it is sealed, so that a test's own frames share its error message.
 system_support = declare_dependency(
   link_with: [tpier_whole, pairs],
-  compile_args: '-DTPIERD="@0@"'.format(tpierd.full_path()),
+  compile_args: '-DTPIERD=find_built("daemon/tpierd")',
   include_directories: public_include,
   dependencies: [runner, simulator, copy],
 )

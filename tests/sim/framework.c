@@ -17,7 +17,7 @@ static void *open_library(const char *path)
 void select_driver(void)
 {
     if (!on_real_gpu())
-        open_library(CUDA_SIM_DIR "/libcuda.so.1");
+        open_library(find_built("tests/sim/driver/libcuda.so.1"));
 }
 
 static void *find_call(const char *symbol, int version)

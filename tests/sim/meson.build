@@ -1,7 +1,7 @@
 subdir('driver')
 
 # Tests that use this must list cuda_sim under `depends`.
-cuda_sim_dir_arg = '-DCUDA_SIM_DIR="@0@"'.format(cuda_sim_dir)
+cuda_sim_dir_arg = '-DCUDA_SIM_DIR=find_built("tests/sim/driver")'
 sim_framework = declare_dependency(
   link_with: static_library(
     'sim_framework', 'framework.c',
@@ -51,11 +51,7 @@ engine_rig = declare_dependency(
 foreach name : ['batches', 'conversions', 'kernels', 'mutants']
   test(
     'device_' + name,
-    executable(
-      'test_device_' + name, 'engine/test_@0@.c'.format(name),
-      c_args: '-DMUTANT_DIR="@0@"'.format(meson.current_build_dir()),
-      dependencies: engine_rig,
-    ),
+    executable('test_device_' + name, 'engine/test_@0@.c'.format(name), dependencies: engine_rig),
     depends: name == 'mutants' ? [cuda_sim, mutants] : cuda_sim,
     kwargs: sim_test,
   )

@@ -1,9 +1,11 @@
 #include "tests/support/runner.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     SECONDS_PER_TEST = 600
@@ -13,6 +15,30 @@ void require_slow(void)
 {
     if (!getenv("TPIER_TEST_SLOW"))
         skip_test("slow; run ./dev test --slow");
+}
+
+static struct built_file {
+    struct built_file *next;
+    char path[2 * PATH_MAX];
+} * built_files; /* keeps them reachable, for the leak checker */
+
+const char *find_built(const char *name)
+{
+    struct built_file *file = malloc(sizeof *file);
+    char directory[PATH_MAX];
+
+    if (!file || !realpath("/proc/self/exe", directory))
+        ck_abort_msg("cannot find this program: %s", strerror(errno));
+    file->next = built_files;
+    built_files = file;
+
+    for (char *slash; (slash = strrchr(directory, '/'));) {
+        *slash = '\0';
+        snprintf(file->path, sizeof file->path, "%s/%s", directory, name);
+        if (access(file->path, F_OK) == 0)
+            return file->path;
+    }
+    ck_abort_msg("%s has not been built", name);
 }
 
 bool on_real_gpu(void)

@@ -17,5 +17,11 @@ void add_tests(TCase *tests);
 /* Tests that need gigabytes or minutes run only when TPIER_TEST_SLOW is set. */
 void require_slow(void);
 
+/*
+ * The absolute path of a file of the build, such as "daemon/tpierd". It is sought from this
+ * program's own place, so that a build may be moved. The result is never freed.
+ */
+const char *find_built(const char *name);
+
 /* Whether TPIER_TEST_GPU asks for the real driver, instead of the simulator. */
 bool on_real_gpu(void);

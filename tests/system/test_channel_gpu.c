@@ -35,12 +35,14 @@ static void CUDA_CB await_gate(void *gate)
 /* Queues a fill behind a host function, as a framework's kernel may be behind others. */
 static void fill_after(CUhostFn function, void *argument, const tpier_tensor *tensor, uint8_t value)
 {
+    /* First, since a real driver may wait for queued work when it opens memory. */
+    const CUdeviceptr address = (CUdeviceptr)data_of(tensor);
     CUstream stream;
 
     framework_start(0);
     assert_cuda(cu.StreamCreate(&stream, CU_STREAM_NON_BLOCKING));
     assert_cuda(cu.LaunchHostFunc(stream, function, argument));
-    assert_cuda(cu.MemsetD8Async((CUdeviceptr)data_of(tensor), value, SIZE, stream));
+    assert_cuda(cu.MemsetD8Async(address, value, SIZE, stream));
     assert_cuda(cu.StreamDestroy(stream));
 }
 

@@ -48,8 +48,8 @@ START_TEST(mutant_fails)
 
     if (on_real_gpu())
         skip_test("the mutants are built for the simulator");
-    snprintf(path, sizeof path, "%s/%s.so", MUTANT_DIR, trials[_i].mutant);
-    ck_assert_msg(dlopen(path, RTLD_NOW), "%s", dlerror());
+    snprintf(path, sizeof path, "tests/sim/%s.so", trials[_i].mutant);
+    ck_assert_msg(dlopen(find_built(path), RTLD_NOW), "%s", dlerror());
     ck_assert_int_eq(run_trial(&trials[_i]), trials[_i].outcome);
 }
 END_TEST
