@@ -51,6 +51,8 @@ if have_cuda
   subdir('gpu/toolkit')
 endif
 
+have_systemd = cc.has_header('systemd/sd-daemon.h', required: get_option('systemd'))
+
 root_include = include_directories('.')
 internal_library = {'pic': true, 'gnu_symbol_visibility': 'hidden'}
 
@@ -70,4 +72,4 @@ if not get_option('tests').disabled()
   subdir('examples')
 endif
 
-summary({'CUDA': have_cuda, 'Python': have_python}, bool_yn: true)
+summary({'CUDA': have_cuda, 'systemd': have_systemd, 'Python': have_python}, bool_yn: true)

@@ -38,7 +38,7 @@ static tpier_status leave(struct gpu_pool *pool, tpier_status status)
     if (status == TPIER_ERR_DEVICE && pool->gpu && !pool->lost && gpu_synchronize(pool->gpu)) {
         pool->cause = failure;
         pool->lost = true;
-        log_line("%s is unusable from now on: %s", pool->pool.name, failure.message);
+        log_error("%s is unusable from now on: %s", pool->pool.name, failure.message);
     }
     return error_restore(&failure);
 }

@@ -87,9 +87,24 @@ tpier_status listener_open(struct listener *listener, const struct endpoint *end
     return status;
 }
 
+tpier_status listener_adopt(struct listener *listener, int socket)
+{
+    struct sockaddr_un *address = &listener->endpoint.address;
+
+    *listener = (struct listener){ .endpoint.named = true, .lock = -1, .socket = socket };
+
+    /* A path may fill the address, so its last byte is kept back as a terminator. */
+    if (getsockname(socket, address, &(socklen_t){ sizeof *address - 1 }) < 0 ||
+        fcntl(socket, F_SETFL, O_NONBLOCK) < 0) {
+        fd_close(&listener->socket);
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot use the service manager's socket");
+    }
+    return TPIER_OK;
+}
+
 void listener_close(struct listener *listener)
 {
-    if (listener->socket >= 0)
+    if (listener->socket >= 0 && listener->lock >= 0)
         unlink(listener->endpoint.address.sun_path);
     fd_close(&listener->socket);
     fd_close(&listener->lock);

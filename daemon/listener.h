@@ -14,4 +14,9 @@ struct listener {
 
 /* Fails with TPIER_ERR_CONFLICT if another daemon holds the lock. */
 MUST_USE tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint);
+
+/* Takes over a service manager's socket, on failure too. It needs no lock, and is never unlinked.
+ */
+MUST_USE tpier_status listener_adopt(struct listener *listener, int socket);
+
 void listener_close(struct listener *listener);

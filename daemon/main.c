@@ -1,5 +1,6 @@
 #include "daemon/log.h"
 #include "daemon/machine.h"
+#include "daemon/manager.h"
 #include "daemon/transport/server.h"
 
 #include <fcntl.h>
@@ -37,7 +38,7 @@ struct options {
 
 static _Noreturn void wrong_usage(const char *problem, const char *argument)
 {
-    log_line("%s %s; see tpierd --help", problem, label_quote(argument, strlen(argument)).text);
+    log_error("%s %s; see tpierd --help", problem, label_quote(argument, strlen(argument)).text);
     exit(EXIT_USAGE);
 }
 
@@ -184,24 +185,37 @@ static tpier_status detach(const struct endpoint *endpoint)
     return detached ? TPIER_OK : error_set_errno(TPIER_ERR_SYSTEM, "cannot detach");
 }
 
-static tpier_status run(const struct options *options)
+static tpier_status start_listening(const struct options *options, struct listener *listener)
 {
     struct endpoint endpoint;
-    struct listener listener;
-    tpier_status status = endpoint_resolve(&endpoint, options->socket);
 
-    if (!status)
-        status = listener_open(&listener, &endpoint);
+    /* One that a client starts may have inherited the variables of that client's own service. */
+    tpier_status status = options->detach ? TPIER_OK : manager_connect();
+    if (status)
+        return status;
+
+    const int passed = manager_take_socket();
+    if (passed >= 0)
+        return listener_adopt(listener, passed);
+    return endpoint_resolve(&endpoint, options->socket) ?: listener_open(listener, &endpoint);
+}
+
+static tpier_status run(const struct options *options)
+{
+    struct listener listener;
+    const char *path = listener.endpoint.address.sun_path;
+    tpier_status status = start_listening(options, &listener);
+
     if (status)
         return status == TPIER_ERR_CONFLICT && options->detach ? TPIER_OK : status;
 
-    status = options->detach ? detach(&endpoint) : TPIER_OK;
+    status = options->detach ? detach(&listener.endpoint) : TPIER_OK;
     if (status) {
         listener_close(&listener);
         return status;
     }
     log_line("pid %d is listening on %s, with up to %s of host memory", getpid(),
-             label_quote(endpoint.address.sun_path, strlen(endpoint.address.sun_path)).text,
+             label_quote(path, strlen(path)).text,
              label_bytes(options->server.core.host_limit).text);
     return server_run(&listener, &options->server);
 }
@@ -225,8 +239,9 @@ int main(int argc, char **argv)
     uint64_t fds = machine_raise_fd_limit();
     options.server.max_clients = (unsigned)MIN(fds - MIN(SPARE_FDS, fds / 2), LIMIT_CLIENTS);
 
-    if (run(&options) == TPIER_OK)
-        return EXIT_SUCCESS;
-    log_line("%s", error_message());
-    return EXIT_FAILURE;
+    tpier_status status = run(&options);
+    if (status)
+        log_error("%s", error_message());
+    manager_disconnect();
+    return status ? EXIT_FAILURE : EXIT_SUCCESS;
 }

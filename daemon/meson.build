@@ -5,9 +5,10 @@ daemon_core = declare_dependency(
     'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_channel.c', 'handle_copy.c', 'heap.c',
     'holds.c', 'host_pool.c', 'keys.c', 'leases.c', 'lifeline.c', 'log.c', 'machine.c', 'memory.c',
     'peer.c', 'reports.c', 'ring_file.c', 'shared_file.c', 'stored_record.c', 'workers.c',
+    have_systemd ? 'manager.c' : 'manager_absent.c',
     dependencies: copy,
   ),
-  dependencies: copy,
+  dependencies: [copy, dl],
 )
 
 # Debian gives the archive a name of its own.

@@ -129,7 +129,7 @@ void peer_cut_off(struct peer *peer, tpier_status status)
 
     if (peer->state == PEER_CUT_OFF)
         return;
-    log_line("cutting off client %s (pid %d): %s", peer->name.text, peer->pid, error_message());
+    log_warning("cutting off client %s (pid %d): %s", peer->name.text, peer->pid, error_message());
     if (!peer->deaf && outbox_push(&peer->outbox, &fatal, -1))
         peer->deaf = true;
     peer_set_state(peer, PEER_CUT_OFF);

@@ -88,3 +88,8 @@ bool socket_is_unix_stream(int fd)
 {
     return socket_option(fd, SO_DOMAIN) == AF_UNIX && socket_option(fd, SO_TYPE) == SOCK_STREAM;
 }
+
+bool socket_is_listening(int fd)
+{
+    return socket_option(fd, SO_ACCEPTCONN) == 1;
+}

@@ -22,3 +22,4 @@ MUST_USE tpier_status endpoint_make_directory(const struct endpoint *endpoint);
 MUST_USE tpier_status socket_peer(int socket, struct ucred *credentials);
 
 bool socket_is_unix_stream(int fd);
+bool socket_is_listening(int fd);

@@ -1,6 +1,7 @@
 #include "daemon/transport/server.h"
 
 #include "daemon/log.h"
+#include "daemon/manager.h"
 #include "daemon/transport/link.h"
 
 #include <errno.h>
@@ -23,6 +24,7 @@ struct server {
     int64_t timer_at;
     int64_t accept_again_at;
     int64_t exit_at;
+    int64_t say_alive_at;
 };
 
 static void on_timer(uv_timer_t *timer);
@@ -34,6 +36,7 @@ static void set_timer(struct server *server)
     int64_t at = core_next_deadline(&server->core);
 
     at = MIN(at, MIN(server->accept_again_at, server->exit_at));
+    at = MIN(at, server->say_alive_at);
     if (at >= server->timer_at)
         return;
 
@@ -67,7 +70,7 @@ static void turn_away(int socket, tpier_status status)
                              .fatal = { status, span_of_string(error_message()) } };
     struct outbox outbox = { 0 };
 
-    log_line("refusing a client: %s", error_message());
+    log_warning("refusing a client: %s", error_message());
     if (outbox_push(&outbox, &fatal, -1) == TPIER_OK && outbox_send(&outbox, socket))
         log_line("it left before hearing why");
     outbox_deinit(&outbox);
@@ -100,7 +103,7 @@ static void welcome(struct server *server, int socket)
     if (status) {
         turn_away(socket, status);
     } else if (link_open(&server->links, peer, socket)) {
-        log_line("dropping a client: %s", error_message());
+        log_warning("dropping a client: %s", error_message());
         peer_free(peer);
     }
 }
@@ -123,6 +126,11 @@ static void on_connection(uv_poll_t *poll, int status, int events)
     settle(&server->links);
 }
 
+static void expect_watchdog(struct server *server)
+{
+    server->say_alive_at = clock_deadline(server->core.memory.now, manager_watchdog_period());
+}
+
 static void on_timer(uv_timer_t *timer)
 {
     struct server *server = CONTAINER_OF(timer, struct server, timer);
@@ -132,6 +140,10 @@ static void on_timer(uv_timer_t *timer)
     if (server->core.memory.now >= server->accept_again_at) {
         server->accept_again_at = NEVER;
         uv_poll_start(&server->accepting, UV_READABLE, on_connection);
+    }
+    if (server->core.memory.now >= server->say_alive_at) {
+        manager_say_alive();
+        expect_watchdog(server);
     }
     settle(&server->links);
 }
@@ -199,8 +211,11 @@ static tpier_status serve(struct server *server)
     if (!status) {
         /* The stop signals have waited for their handlers since before the socket appeared. */
         pthread_sigmask(SIG_SETMASK, &(sigset_t){ 0 }, &blocked);
+        manager_say_ready();
+        expect_watchdog(server);
         settle(&server->links);
         uv_run(&server->loop, UV_RUN_DEFAULT);
+        manager_say_stopping();
         pthread_sigmask(SIG_SETMASK, &blocked, NULL);
         uv_poll_stop(&server->accepting);
     }
