@@ -44,13 +44,13 @@ tpier_status block_request_start(struct block_request *request, struct core *cor
     }
     request->core = core;
     request->allocation = (struct allocation){
-        .pool = &core->host.pool,
+        .pool = uuid_is_pinned(request->gpu) ? &core->pinned.pool : &core->host.pool,
         .size = request->size,
         .zeroed = request->zeroed,
         .done = finish,
     };
     if (uuid_is_host(request->gpu)) {
-        core->host.pool.ops->allocate(&request->allocation);
+        request->allocation.pool->ops->allocate(&request->allocation);
     } else {
         request->gpu_waiter.ready = allocate_on_gpu;
         gpus_await(&core->gpus, &request->gpu_waiter);

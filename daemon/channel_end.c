@@ -293,7 +293,7 @@ void ends_abandon_all(struct peer *peer)
 
 static tpier_status hold(struct holds *holds, struct block *block, bool only_on_gpu)
 {
-    return only_on_gpu && pool_is_host(block->segment->pool)
+    return only_on_gpu && !pool_serves_gpus(block->segment->pool)
                ? TPIER_OK
                : holds_inherit_block(holds, block, true);
 }

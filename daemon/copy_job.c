@@ -97,7 +97,7 @@ static void run_next_stage(struct job *job, tpier_status status)
     job->finish = run_next_stage;
     job->steps = stage->steps;
     job->in_order = stage->in_order;
-    lane_submit(on_host ? &copy->core->copiers : &gpu_at(copy, stage->device)->lane, job);
+    lane_submit(on_host ? &copy->core->copiers : &gpu_at(copy, stage->device)->supply.lane, job);
 }
 
 static void run(struct copy_job *copy)

@@ -31,12 +31,15 @@ tpier_status core_init(struct core *core, const struct core_config *config, int6
     };
     workers_init(&core->memory.workers, config->wake, config->context);
     peers_init(&core->peers, &core->memory);
-    gpus_init(&core->gpus, &core->memory, config->device_limit);
+    gpus_init(&core->gpus, &core->memory, &config->device_limits);
 
     if (getentropy(&core->instance, sizeof core->instance) < 0)
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot get random bytes");
 
     tpier_status status = host_pool_init(&core->host, &core->memory, config->host_limit);
+    if (!status)
+        status = pinned_pool_init(&core->pinned, &core->memory,
+                                  config->pinned_limit ?: config->host_limit / 4);
     return status ? status
                   : lane_start(&core->copiers, &core->memory.workers, config->copy_threads);
 }
@@ -48,7 +51,8 @@ void core_deinit(struct core *core)
 
     /* Jobs go first, while the importers are still on record: no open GPU segment is freed. */
     for (int i = 0; i < core->gpus.count; i++)
-        gpu_pool_cancel(&core->gpus.pools[i]);
+        supply_cancel(&core->gpus.pools[i].supply);
+    supply_cancel(&core->pinned.supply);
     workers_cancel(&core->memory.workers);
 
     LIST_FOREACH(peer, &core->peers.all, link)
@@ -59,6 +63,7 @@ void core_deinit(struct core *core)
     holds_deinit(&core->peers.abandoned);
     keys_deinit(&core->keys);
     lane_stop(&core->copiers);
+    pinned_pool_deinit(&core->pinned);
     gpus_deinit(&core->gpus);
     host_pool_deinit(&core->host);
 }
@@ -79,6 +84,7 @@ void core_advance(struct core *core, int64_t now)
     if (channels_reclaim(&core->channels, RECLAIM_IDLE))
         memory_sweep_soon(&core->memory);
     sweep(&core->host.pool);
+    sweep(&core->pinned.pool);
     for (int i = 0; i < core->gpus.count; i++)
         sweep(&core->gpus.pools[i].pool);
 }

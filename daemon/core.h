@@ -7,10 +7,12 @@
 #include "daemon/gpus.h"
 #include "daemon/host_pool.h"
 #include "daemon/keys.h"
+#include "daemon/pinned_pool.h"
 
 struct core_config {
     uint64_t host_limit;
-    uint64_t device_limit; /* for each GPU; 0 for half of its memory */
+    uint64_t pinned_limit; /* 0 for a quarter of the host's */
+    struct gpu_limits device_limits;
     unsigned copy_threads;
     void (*wake)(void *context); /* from any thread: asks for a call of core_collect_jobs() */
     void *context;
@@ -19,6 +21,7 @@ struct core_config {
 struct core {
     struct memory memory;
     struct host_pool host;
+    struct pinned_pool pinned;
     struct gpus gpus;
     struct lane copiers;
     struct peers peers;

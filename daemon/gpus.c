@@ -20,6 +20,7 @@ static tpier_status run_probe(struct job *job, int64_t step)
 
 static tpier_status create_pools(struct gpus *gpus)
 {
+    gpu_limits_report_unused(&gpus->limits, gpus->found, gpus->n_found);
     if (!gpus->n_found)
         return TPIER_OK;
     gpus->pools = calloc((size_t)gpus->n_found, sizeof *gpus->pools);
@@ -27,8 +28,8 @@ static tpier_status create_pools(struct gpus *gpus)
         return error_no_memory();
 
     for (int i = 0; i < gpus->n_found; i++) {
-        tpier_status status =
-            gpu_pool_init(&gpus->pools[i], gpus->memory, i, &gpus->found[i], gpus->limit);
+        tpier_status status = gpu_pool_init(&gpus->pools[i], gpus->memory, i, &gpus->found[i],
+                                            gpu_limits_find(&gpus->limits, i, &gpus->found[i]));
 
         if (status)
             return status;
@@ -51,11 +52,11 @@ static void finish_probe(struct job *job, tpier_status status)
         waiter->ready(waiter);
 }
 
-void gpus_init(struct gpus *gpus, struct memory *memory, uint64_t limit)
+void gpus_init(struct gpus *gpus, struct memory *memory, const struct gpu_limits *limits)
 {
     *gpus = (struct gpus){
         .memory = memory,
-        .limit = limit,
+        .limits = *limits,
         .probe = { .run = run_probe, .finish = finish_probe, .steps = 1 },
     };
     TAILQ_INIT(&gpus->waiters);

@@ -1,6 +1,7 @@
 /* The daemon's GPUs. It looks for them only when first asked, and off the event loop. */
 #pragma once
 
+#include "daemon/gpu_limits.h"
 #include "daemon/gpu_pool.h"
 
 struct gpu_waiter {
@@ -10,7 +11,7 @@ struct gpu_waiter {
 
 struct gpus {
     struct memory *memory;
-    uint64_t limit; /* for each */
+    struct gpu_limits limits;
     enum {
         GPUS_UNKNOWN,
         GPUS_PROBING,
@@ -27,7 +28,7 @@ struct gpus {
     TAILQ_HEAD(, gpu_waiter) waiters;
 };
 
-void gpus_init(struct gpus *gpus, struct memory *memory, uint64_t limit);
+void gpus_init(struct gpus *gpus, struct memory *memory, const struct gpu_limits *limits);
 void gpus_deinit(struct gpus *gpus);
 
 /* Calls ready(), now or later, once the GPUs are known. */

@@ -101,7 +101,9 @@ static tpier_status announce(struct peer *peer, const struct segment *segment)
 
     if (pool_is_host(segment->pool)) {
         event.type = MSG_HOST_SEGMENT;
-        event.host_segment = (struct msg_host_segment){ segment->arena.id, segment->arena.size };
+        event.host_segment =
+            (struct msg_host_segment){ segment->arena.id, segment->arena.size,
+                                       pool_is_pinned(segment->pool) ? SEGMENT_PINNED : 0 };
 
         tpier_status status = shared_file_copy(segment->fd, &fd);
         if (status)
@@ -253,10 +255,10 @@ bool holds_keep_only_gpu(struct holds *holds)
     struct import *next_import;
 
     RB_FOREACH_SAFE(hold, hold_tree, &holds->blocks, next_hold)
-        if (pool_is_host(hold->block->segment->pool))
+        if (!pool_serves_gpus(hold->block->segment->pool))
             hold_free(holds, hold);
     RB_FOREACH_SAFE(import, import_tree, &holds->segments, next_import)
-        if (pool_is_host(import->segment->pool))
+        if (pool_is_host(import->segment->pool) && !import->n_holds)
             import_free(holds, import);
     return !RB_EMPTY(&holds->segments);
 }

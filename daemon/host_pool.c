@@ -8,10 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 /* Linux 6.1 */
-#endif
-
 #define CHUNK_SIZE HUGE_PAGE_SIZE
 #define USUAL_SEGMENT_SIZE GIB
 #define CLEARED_ON_THE_LOOP (64 * KIB) /* quicker than a handover to the pager */
@@ -105,10 +101,7 @@ static tpier_status run_trim(struct job *job, int64_t step)
 
     (void)step;
     host_of(trim->segment->pool)->resident -= size;
-    if (fallocate(trim->segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                  (off_t)(trim->range.first * CHUNK_SIZE), (off_t)size) < 0)
-        return error_set_errno(TPIER_ERR_SYSTEM, "cannot give pages back");
-    return TPIER_OK;
+    return shared_file_punch(trim->segment->fd, trim->range.first * CHUNK_SIZE, size);
 }
 
 static void finish_trim(struct job *job, tpier_status status)
@@ -188,21 +181,11 @@ static bool sweep(struct pool *pool)
 
 static tpier_status back_chunk(struct segment *segment, uint64_t index)
 {
-    const off_t offset = (off_t)(index * CHUNK_SIZE);
-    void *address = (void *)(uintptr_t)(segment->address + (uint64_t)offset);
+    tpier_status status =
+        shared_file_back(segment->fd, (void *)(uintptr_t)segment->address, index * CHUNK_SIZE);
 
-    /*
-     * A collapse needs one page to start from, and then gets a huge page in one piece, whatever
-     * shmem_enabled says. Where the kernel cannot or will not, small pages serve.
-     */
-    bool huge = fallocate(segment->fd, 0, offset, 1) == 0 &&
-                madvise(address, CHUNK_SIZE, MADV_COLLAPSE) == 0;
-    if (!huge && fallocate(segment->fd, 0, offset, CHUNK_SIZE) < 0) {
-        error_describe_errno("the system has no pages for the store");
-        fallocate(segment->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, CHUNK_SIZE);
-        return TPIER_ERR_NO_MEMORY;
-    }
-
+    if (status)
+        return status;
     host_of(segment->pool)->resident += CHUNK_SIZE;
     segment->chunks[index].backed = true;
     return TPIER_OK;

@@ -21,7 +21,9 @@ static const char usage[] =
     "\n"
     "  --socket PATH        listen here (default: $TPIER_SOCKET, else a private path)\n"
     "  --host-limit SIZE    such as 8G (default: half of memory, or of the cgroup's limit)\n"
-    "  --device-limit SIZE  on each GPU (default: half of its memory)\n"
+    "  --pinned-limit SIZE  for pinned memory, besides that (default: a quarter of it)\n"
+    "  --device-limit SIZE  on each GPU (default: half of its memory); may be repeated as\n"
+    "                       cuda:N=SIZE or GPU-UUID=SIZE, for one GPU\n"
     "  --threads COUNT      for host copies (default: $TPIER_THREADS, else the CPUs it may use)\n"
     "  --exit-idle SECONDS  exit after this long with no clients and no keys\n"
     "  --detach             go into the background once listening, and log to SOCKET.log;\n"
@@ -76,6 +78,7 @@ static void parse_options(int argc, char **argv, struct options *options)
     enum {
         SOCKET = 256,
         HOST_LIMIT,
+        PINNED_LIMIT,
         DEVICE_LIMIT,
         THREADS,
         EXIT_IDLE,
@@ -86,6 +89,7 @@ static void parse_options(int argc, char **argv, struct options *options)
     static const struct option known[] = {
         { "socket", required_argument, NULL, SOCKET },
         { "host-limit", required_argument, NULL, HOST_LIMIT },
+        { "pinned-limit", required_argument, NULL, PINNED_LIMIT },
         { "device-limit", required_argument, NULL, DEVICE_LIMIT },
         { "threads", required_argument, NULL, THREADS },
         { "exit-idle", required_argument, NULL, EXIT_IDLE },
@@ -110,8 +114,14 @@ static void parse_options(int argc, char **argv, struct options *options)
         case HOST_LIMIT:
             options->server.core.host_limit = parse_limit(optarg);
             break;
+        case PINNED_LIMIT:
+            options->server.core.pinned_limit = parse_limit(optarg);
+            break;
         case DEVICE_LIMIT:
-            options->server.core.device_limit = parse_limit(optarg);
+            if (!gpu_limits_add(&options->server.core.device_limits, optarg))
+                wrong_usage(
+                    "a GPU's limit is a size above 0, as in 8G, cuda:1=8G or GPU-5f3a=8G, and not",
+                    optarg);
             break;
         case THREADS:
             options->server.core.copy_threads = parse_threads(optarg);

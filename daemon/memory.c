@@ -27,14 +27,21 @@ void memory_sweep_soon(struct memory *memory)
     memory->sweep_at = MIN(memory->sweep_at, memory->now + SWEEP_INTERVAL);
 }
 
+static const char *name_in_options(const struct pool *pool)
+{
+    if (pool_is_pinned(pool))
+        return "pinned";
+    return pool_is_host(pool) ? "host" : "device";
+}
+
 tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why)
 {
     return error_set(TPIER_ERR_FULL,
                      "the store is full: cannot allocate %s on %s, where %s of the limit of %s "
                      "(--%s-limit) is in use%s%s",
                      label_bytes(size).text, pool->name, label_bytes(pool->used).text,
-                     label_bytes(pool->limit).text, pool_is_host(pool) ? "host" : "device",
-                     why ? " and " : "", why ? why : "");
+                     label_bytes(pool->limit).text, name_in_options(pool), why ? " and " : "",
+                     why ? why : "");
 }
 
 bool pool_has_room(struct pool *pool, uint64_t size)

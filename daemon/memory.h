@@ -1,7 +1,8 @@
 /*
- * The daemon's memory. There is a pool for the host and one for each GPU. A pool has segments,
- * which clients map whole, and blocks are cut from those. A block lives while it has references:
- * from keys, channels, clients and jobs. Only the event loop's thread changes any of this.
+ * The daemon's memory. There is a pool for the host, one for its pinned memory and one for each
+ * GPU. A pool has segments, which clients map whole, and blocks are cut from those. A block lives
+ * while it has references: from keys, channels, clients and jobs. Only the event loop's thread
+ * changes any of this.
  */
 #pragma once
 
@@ -29,7 +30,9 @@ struct segment {
 
     int fd; /* on the host */
     struct chunk *chunks;
-    struct gpu_handle handle; /* on a GPU */
+    struct gpu_handle handle;    /* on a GPU */
+    struct gpu *registered_with; /* a pinned one, once the daemon has copied it by DMA */
+    bool registration_failed;
 };
 
 struct block {
@@ -71,6 +74,7 @@ struct pool_ops {
 struct pool {
     const struct pool_ops *ops;
     struct memory *memory;
+    struct supply *supply; /* unless it is the host's */
     struct uuid gpu;
     char name[sizeof(struct uuid_name)];
     struct heap heap;
@@ -100,9 +104,21 @@ void memory_sweep_soon(struct memory *memory);
 /* The block that is exactly so, or NULL. */
 struct block *memory_find_block(struct memory *memory, const struct block_address *address);
 
+/* Pinned or not. */
 static inline bool pool_is_host(const struct pool *pool)
 {
     return uuid_is_host(pool->gpu);
+}
+
+static inline bool pool_is_pinned(const struct pool *pool)
+{
+    return uuid_is_pinned(pool->gpu);
+}
+
+/* Whether work that a client has queued on a GPU may be using its blocks. */
+static inline bool pool_serves_gpus(const struct pool *pool)
+{
+    return !uuid_equal(pool->gpu, UUID_HOST);
 }
 
 /* What a block of `size` bytes counts for. An empty one needs an address too. */

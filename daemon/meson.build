@@ -6,6 +6,7 @@ daemon_core = declare_dependency(
     'holds.c', 'host_pool.c', 'keys.c', 'leases.c', 'lifeline.c', 'log.c', 'machine.c', 'memory.c',
     'peer.c', 'reports.c', 'ring_file.c', 'shared_file.c', 'stored_record.c', 'workers.c',
     have_systemd ? 'manager.c' : 'manager_absent.c',
+    'gpu_limits.c', 'pinned_pool.c', 'supply.c',
     dependencies: copy,
   ),
   dependencies: [copy, dl],

@@ -23,13 +23,16 @@ tpier_status handle_stats(struct core *core, struct peer *peer, const struct mes
         .host_bytes_used = core->host.pool.used,
         .host_bytes_resident = core->host.resident,
         .host_bytes_limit = core->host.pool.limit,
+        .pinned_bytes_used = core->pinned.pool.used,
+        .pinned_bytes_reserved = core->pinned.supply.reserved,
+        .pinned_bytes_limit = core->pinned.pool.limit,
         .copies = core->copies,
         .bytes_copied = core->bytes_copied,
         .records_discarded = core->channels.discarded,
     };
     for (int i = 0; i < core->gpus.count; i++) {
         reply.counters.device_bytes_used += core->gpus.pools[i].pool.used;
-        reply.counters.device_bytes_reserved += core->gpus.pools[i].reserved;
+        reply.counters.device_bytes_reserved += core->gpus.pools[i].supply.reserved;
     }
     peer_send(peer, &reply, -1);
     return TPIER_OK;
@@ -51,8 +54,9 @@ static void send_gpus(struct gpu_waiter *waiter)
     for (int i = 0; i < request->gpus->count; i++) {
         const struct gpu_pool *gpu = &request->gpus->pools[i];
 
-        gpu_entry_put(&list, &(struct gpu_entry){ gpu->info.uuid, span_of_string(gpu->info.name),
-                                                  gpu->pool.used, gpu->reserved, gpu->pool.limit });
+        gpu_entry_put(&list,
+                      &(struct gpu_entry){ gpu->info.uuid, span_of_string(gpu->info.name),
+                                           gpu->pool.used, gpu->supply.reserved, gpu->pool.limit });
     }
     reply.gpu_list.entries = buffer_span(&list);
     if (peer && list.failed)

@@ -2,10 +2,15 @@
 
 #include "util/system.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
 
 tpier_status shared_file_create(const char *name, uint64_t size, int *fd)
 {
@@ -29,5 +34,30 @@ tpier_status shared_file_copy(int fd, int *copy)
     *copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (*copy < 0)
         return error_set_errno(TPIER_ERR_SYSTEM, "the daemon cannot send shared memory");
+    return TPIER_OK;
+}
+
+tpier_status shared_file_back(int fd, void *mapping, uint64_t offset)
+{
+    /*
+     * A collapse needs one page to start from, and then gets a huge page in one piece, whatever
+     * shmem_enabled says. Where the kernel cannot or will not, small pages serve.
+     */
+    const bool huge = fallocate(fd, 0, (off_t)offset, 1) == 0 &&
+                      madvise((char *)mapping + offset, HUGE_PAGE_SIZE, MADV_COLLAPSE) == 0;
+
+    if (huge || fallocate(fd, 0, (off_t)offset, HUGE_PAGE_SIZE) == 0)
+        return TPIER_OK;
+
+    const int cause = errno;
+    shared_file_punch(fd, offset, HUGE_PAGE_SIZE);
+    errno = cause;
+    return error_set_errno(TPIER_ERR_NO_MEMORY, "the system has no pages for the store");
+}
+
+tpier_status shared_file_punch(int fd, uint64_t offset, uint64_t size)
+{
+    if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot give pages back");
     return TPIER_OK;
 }

@@ -11,3 +11,9 @@ MUST_USE tpier_status shared_file_seal(int fd, int more_seals);
 
 /* Gives a descriptor for peer_send() to take. */
 MUST_USE tpier_status shared_file_copy(int fd, int *copy);
+
+/* Gives pages to HUGE_PAGE_SIZE bytes of a file that is mapped whole, or fails and leaves none. */
+MUST_USE tpier_status shared_file_back(int fd, void *mapping, uint64_t offset);
+
+/* Gives pages back to the system. */
+tpier_status shared_file_punch(int fd, uint64_t offset, uint64_t size);

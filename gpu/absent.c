@@ -6,7 +6,9 @@
 
 static tpier_status absent(void)
 {
-    return error_set(TPIER_ERR_DEVICE, "no GPU: tensorpier was built without the CUDA Toolkit");
+    return error_set(
+        TPIER_ERR_DEVICE,
+        "no GPU: tensorpier was built without the CUDA Toolkit; install that, and build again");
 }
 
 tpier_status gpu_count(int *count)
@@ -17,6 +19,11 @@ tpier_status gpu_count(int *count)
 tpier_status gpu_describe(int ordinal, struct gpu_info *info)
 {
     return absent();
+}
+
+uint64_t gpu_active_mask(void)
+{
+    return 0;
 }
 
 tpier_status gpu_open(int ordinal, struct gpu **gpu)
@@ -62,6 +69,15 @@ tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory)
 }
 
 void gpu_pinned_free(struct gpu *gpu, void *memory)
+{
+}
+
+tpier_status gpu_host_register(struct gpu *gpu, void *mapping, uint64_t size, bool writable)
+{
+    return absent();
+}
+
+void gpu_host_unregister(struct gpu *gpu, void *mapping)
 {
 }
 

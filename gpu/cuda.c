@@ -4,6 +4,7 @@
 #include "util/system.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 /* Most copies end within this time, which is about what sleeping and waking would cost. */
 #define SPIN_BEFORE_SLEEP (MILLISECOND / 20)
@@ -84,6 +85,25 @@ tpier_status gpu_describe(int ordinal, struct gpu_info *info)
         info->name[sizeof info->name - 1] = '\0';
     }
     return driver_check(result, "cannot describe the GPU");
+}
+
+uint64_t gpu_active_mask(void)
+{
+    uint64_t mask = 0;
+    int count;
+
+    if (!driver_is_running() || cuda_driver.DeviceGetCount(&count))
+        return 0;
+    for (int ordinal = 0; ordinal < MIN(count, MAX_GPUS); ordinal++) {
+        CUdevice device;
+        unsigned flags;
+        int active;
+
+        if (!cuda_driver.DeviceGet(&device, ordinal) &&
+            !cuda_driver.DevicePrimaryCtxGetState(device, &flags, &active) && active)
+            mask |= UINT64_C(1) << ordinal;
+    }
+    return mask;
 }
 
 tpier_status gpu_open(int ordinal, struct gpu **gpu)
@@ -172,6 +192,48 @@ void gpu_pinned_free(struct gpu *gpu, void *memory)
 {
     if (memory)
         IN_CONTEXT_QUIETLY(gpu, cuda_driver.MemFreeHost(memory));
+}
+
+static tpier_status register_with(struct gpu *gpu, void *mapping, uint64_t size, unsigned flags)
+{
+    flags |= CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+
+    tpier_status status = IN_CONTEXT(gpu, cuda_driver.MemHostRegister(mapping, size, flags),
+                                     "cannot pin host memory");
+
+    /* Drivers keep some of their memory from forked children, which need this. */
+    if (!status)
+        madvise(mapping, size, MADV_DOFORK);
+    return status;
+}
+
+static bool pins_read_only(const struct gpu *gpu)
+{
+    const CUdevice_attribute attribute = CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED;
+    int supported;
+
+    return driver_load() == TPIER_OK &&
+           !cuda_driver.DeviceGetAttribute(&supported, attribute, gpu->device) && supported;
+}
+
+tpier_status gpu_host_register(struct gpu *gpu, void *mapping, uint64_t size, bool writable)
+{
+    if (writable || pins_read_only(gpu))
+        return register_with(gpu, mapping, size, writable ? 0 : CU_MEMHOSTREGISTER_READ_ONLY);
+
+    /* The driver needs to write only as it takes the pages. */
+    if (mprotect(mapping, size, PROT_READ | PROT_WRITE) < 0)
+        return error_set(TPIER_ERR_DEVICE,
+                         "this GPU cannot pin memory that the process may only read");
+
+    tpier_status status = register_with(gpu, mapping, size, 0);
+    mprotect(mapping, size, PROT_READ);
+    return status;
+}
+
+void gpu_host_unregister(struct gpu *gpu, void *mapping)
+{
+    IN_CONTEXT_QUIETLY(gpu, cuda_driver.MemHostUnregister(mapping));
 }
 
 tpier_status gpu_module_load(struct gpu *gpu, const void *image, struct gpu_module **module)

@@ -1,22 +1,96 @@
 #include "gpu/driver.h"
 
+#include "util/text.h"
+
 #include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LIBRARY "libcuda.so.1"
+
+/* The kernels load on any driver of the Toolkit's major version. */
+#define NEEDED_MAJOR (CUDA_VERSION / 1000)
 
 struct driver cuda_driver;
 
-static pthread_once_t load_once = PTHREAD_ONCE_INIT;
-static struct error load_failure;
-static atomic_bool forked_after_init;
+static pthread_once_t bind_once = PTHREAD_ONCE_INIT;
+static struct error bind_failure;
+static pthread_once_t start_once = PTHREAD_ONCE_INIT;
+static struct error start_failure;
+static atomic_bool started;
+static atomic_bool forked_after_start;
 
-static tpier_status too_old(const char *symbol)
+/* Held across a fork, which must not catch a thread of ours with the dynamic linker's lock. */
+static pthread_mutex_t search_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t handlers_once = PTHREAD_ONCE_INIT;
+static bool handlers_installed;
+
+static void lock_search(void)
 {
-    return error_set(TPIER_ERR_DEVICE, "the NVIDIA driver lacks %s; install one for CUDA %d",
-                     symbol, CUDA_VERSION / 1000);
+    pthread_mutex_lock(&search_lock);
 }
 
-static tpier_status find_calls(PFN_cuGetProcAddress_v12000 find)
+static void unlock_search(void)
+{
+    pthread_mutex_unlock(&search_lock);
+}
+
+static void enter_child(void)
+{
+    forked_after_start = started;
+    unlock_search();
+}
+
+static void install_handlers(void)
+{
+    handlers_installed = pthread_atfork(lock_search, unlock_search, enter_child) == 0;
+}
+
+static bool watch_forks(void)
+{
+    pthread_once(&handlers_once, install_handlers);
+    return handlers_installed;
+}
+
+static tpier_status too_old(tpier_status status)
+{
+    return error_set(status,
+                     "the NVIDIA driver is too old: %s; install one for CUDA %d or later, or build "
+                     "tensorpier with an older CUDA Toolkit",
+                     error_message(), NEEDED_MAJOR);
+}
+
+static tpier_status find_call(PFN_cuGetProcAddress_v12000 find, const char *symbol, int version,
+                              void **call)
+{
+    CUresult result = find(symbol, call, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL);
+
+    if (result == CUDA_ERROR_STUB_LIBRARY)
+        return error_set(TPIER_ERR_DEVICE,
+                         "no GPU: " LIBRARY " is the Toolkit's stub; install the NVIDIA driver, "
+                         "and keep the stubs off the library path");
+    /* An unknown symbol is a success with NULL. */
+    if (result != CUDA_SUCCESS || !*call)
+        return too_old(error_set(TPIER_ERR_DEVICE, "it lacks %s", symbol));
+    return TPIER_OK;
+}
+
+static tpier_status check_version(PFN_cuGetProcAddress_v12000 find)
+{
+    PFN_cuDriverGetVersion_v2020 get_version = NULL;
+    tpier_status status = find_call(find, "cuDriverGetVersion", 2020, (void **)&get_version);
+    int version = 0;
+
+    if (status || (get_version(&version) == CUDA_SUCCESS && version / 1000 >= NEEDED_MAJOR))
+        return status;
+    return too_old(
+        error_set(TPIER_ERR_DEVICE, "it supports CUDA %d.%d", version / 1000, version % 1000 / 10));
+}
+
+static tpier_status find_calls(void)
 {
 #define DESCRIBE_CALL(name, version) { "cu" #name, version, (void **)&cuda_driver.name },
     static const struct {
@@ -24,56 +98,115 @@ static tpier_status find_calls(PFN_cuGetProcAddress_v12000 find)
         int version;
         void **slot;
     } calls[] = { DRIVER_CALLS(DESCRIBE_CALL) };
-
-    for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
-        CUresult result = find(calls[i].symbol, calls[i].slot, calls[i].version,
-                               CU_GET_PROC_ADDRESS_LEGACY_STREAM, NULL);
-
-        if (result == CUDA_ERROR_STUB_LIBRARY)
-            return error_set(TPIER_ERR_DEVICE,
-                             "no GPU: libcuda.so.1 is the Toolkit's stub, not an NVIDIA driver");
-        /* An unknown symbol is a success with NULL. */
-        if (result != CUDA_SUCCESS || !*calls[i].slot)
-            return too_old(calls[i].symbol);
-    }
-    return TPIER_OK;
-}
-
-static void note_fork(void)
-{
-    forked_after_init = true;
-}
-
-static tpier_status open_driver(void)
-{
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
 
     if (!library)
-        return error_set(TPIER_ERR_DEVICE, "no GPU: the NVIDIA driver is not installed (%s)",
+        return error_set(TPIER_ERR_DEVICE,
+                         "no GPU: install the NVIDIA driver, or give this container a GPU (%s)",
                          dlerror());
 
     PFN_cuGetProcAddress_v12000 find = dlsym(library, "cuGetProcAddress_v2");
-    tpier_status status = find ? find_calls(find) : too_old("cuGetProcAddress_v2");
-    if (status)
-        return status;
-    if (pthread_atfork(NULL, NULL, note_fork))
-        return error_no_memory();
-    return driver_check(cuda_driver.Init(0), "no GPU: cannot initialise CUDA");
+    if (!find)
+        return too_old(error_set(TPIER_ERR_DEVICE, "it predates CUDA 12"));
+
+    tpier_status status = check_version(find);
+    for (size_t i = 0; i < ARRAY_SIZE(calls) && !status; i++)
+        status = find_call(find, calls[i].symbol, calls[i].version, calls[i].slot);
+    return status;
 }
 
-static void load(void)
+static void bind_driver(void)
 {
-    error_save(&load_failure, open_driver());
+    error_save(&bind_failure, watch_forks() ? find_calls() : error_no_memory());
+}
+
+static tpier_status refuse_after_fork(void)
+{
+    return error_set(
+        TPIER_ERR_DEVICE,
+        "CUDA cannot be used in a process forked after CUDA started; start this "
+        "process with exec (Python's \"spawn\"), or fork before the first use of a GPU");
+}
+
+static tpier_status refuse_without_devices(void)
+{
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+
+    if (visible)
+        return error_set(TPIER_ERR_DEVICE,
+                         "no GPU: CUDA_VISIBLE_DEVICES is %s, which names none; change or unset it",
+                         label_quote(visible, strlen(visible)).text);
+    return error_set(TPIER_ERR_DEVICE, "no GPU: the driver finds none; see what nvidia-smi says");
+}
+
+static tpier_status initialise(void)
+{
+    const CUresult result = cuda_driver.Init(0);
+
+    /* The driver's word for a fork after someone else's cuInit, which no handler of ours saw. */
+    if (result == CUDA_ERROR_NOT_INITIALIZED)
+        return refuse_after_fork();
+    if (result == CUDA_ERROR_NO_DEVICE)
+        return refuse_without_devices();
+    if (driver_check(result, "no GPU: cannot initialise CUDA"))
+        return error_set(TPIER_ERR_DEVICE, "%s; see what nvidia-smi says", error_message());
+    started = true;
+    return TPIER_OK;
+}
+
+static void start_driver(void)
+{
+    pthread_once(&bind_once, bind_driver);
+    error_save(&start_failure, error_restore(&bind_failure) ?: initialise());
 }
 
 tpier_status driver_load(void)
 {
-    if (forked_after_init)
-        return error_set(TPIER_ERR_DEVICE,
-                         "CUDA cannot be used in a process forked after CUDA started; start this "
-                         "process with exec, or fork before the first use of a GPU");
-    pthread_once(&load_once, load);
-    return error_restore(&load_failure);
+    if (forked_after_start)
+        return refuse_after_fork();
+    pthread_once(&start_once, start_driver);
+    return error_restore(&start_failure);
+}
+
+static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
+{
+    (void)size;
+    *(uint64_t *)loads = info->dlpi_adds;
+    return 1;
+}
+
+/* Asking for a library that is not loaded searches the disk, so that waits for some new one. */
+static bool library_is_loaded(void)
+{
+    static _Atomic uint64_t loads_without_it;
+    static atomic_bool loaded;
+    uint64_t loads = 0;
+
+    if (loaded)
+        return true;
+    lock_search();
+    dl_iterate_phdr(count_loads, &loads);
+    unlock_search();
+    if (loads == loads_without_it)
+        return false;
+    if (dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD))
+        loaded = true;
+    else
+        loads_without_it = loads;
+    return loaded;
+}
+
+bool driver_is_running(void)
+{
+    int count;
+
+    if (started)
+        return !forked_after_start;
+    if (!watch_forks() || !library_is_loaded())
+        return false;
+    pthread_once(&bind_once, bind_driver);
+    return !bind_failure.status && cuda_driver.DeviceGetCount(&count) == CUDA_SUCCESS &&
+           driver_load() == TPIER_OK;
 }
 
 tpier_status driver_check(CUresult result, const char *doing)

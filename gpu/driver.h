@@ -12,15 +12,18 @@
  */
 #define DRIVER_CALLS(X)               \
     X(Init, 2000)                     \
+    X(DriverGetVersion, 2020)         \
     X(GetErrorName, 6000)             \
     X(GetErrorString, 6000)           \
     X(DeviceGetCount, 2000)           \
     X(DeviceGet, 2000)                \
     X(DeviceGetName, 2000)            \
     X(DeviceGetUuid, 11040)           \
+    X(DeviceGetAttribute, 2000)       \
     X(DeviceTotalMem, 3020)           \
     X(DevicePrimaryCtxRetain, 7000)   \
     X(DevicePrimaryCtxRelease, 11000) \
+    X(DevicePrimaryCtxGetState, 7000) \
     X(CtxPushCurrent, 4000)           \
     X(CtxPopCurrent, 4000)            \
     X(CtxSynchronize, 2000)           \
@@ -28,6 +31,8 @@
     X(MemFree, 3020)                  \
     X(MemHostAlloc, 2020)             \
     X(MemFreeHost, 2000)              \
+    X(MemHostRegister, 6050)          \
+    X(MemHostUnregister, 4000)        \
     X(IpcGetMemHandle, 4010)          \
     X(IpcOpenMemHandle, 11000)        \
     X(IpcCloseMemHandle, 4010)        \
@@ -57,6 +62,9 @@ extern struct driver cuda_driver;
 
 /* Loads and initialises the driver, once. Fails in a child forked after that. */
 MUST_USE tpier_status driver_load(void);
+
+/* Whether anything in this process has initialised CUDA. If so, driver_load() succeeds. */
+bool driver_is_running(void);
 
 /* Turns a result into a status, with a message that says what was being done. */
 MUST_USE tpier_status driver_check(CUresult result, const char *doing);

@@ -11,7 +11,8 @@
 #include "proto/message.h"
 
 enum {
-    GPU_HANDLE_SIZE = 64
+    GPU_HANDLE_SIZE = 64,
+    MAX_GPUS = 64, /* so that a word has a bit for each */
 };
 
 /* Lets another process open an allocation. It is what cudaIpcOpenMemHandle takes. */
@@ -34,6 +35,10 @@ struct gpu_kernel;
 MUST_USE tpier_status gpu_count(int *count);
 MUST_USE tpier_status gpu_describe(int ordinal, struct gpu_info *info);
 
+/* A bit for each ordinal on which anything in this process has a context. It initialises nothing.
+ */
+uint64_t gpu_active_mask(void);
+
 MUST_USE tpier_status gpu_open(int ordinal, struct gpu **gpu);
 void gpu_close(struct gpu *gpu);
 
@@ -53,6 +58,11 @@ void gpu_memory_unimport(struct gpu *gpu, uint64_t address);
 
 MUST_USE tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory);
 void gpu_pinned_free(struct gpu *gpu, void *memory);
+
+/* Pins a shared mapping for all of this process's GPUs. It must stay until it is unregistered. */
+MUST_USE tpier_status gpu_host_register(struct gpu *gpu, void *mapping, uint64_t size,
+                                        bool writable);
+void gpu_host_unregister(struct gpu *gpu, void *mapping);
 
 MUST_USE tpier_status gpu_module_load(struct gpu *gpu, const void *image,
                                       struct gpu_module **module);

@@ -38,7 +38,9 @@ tpier_status gpu_uuid_of(int ordinal, struct uuid *uuid)
     if (status)
         return error_prefix(status, "cannot use cuda:%d", ordinal);
     if (ordinal < 0 || ordinal >= n_gpus)
-        return error_set(TPIER_ERR_DEVICE, "there is no cuda:%d: this process sees %d GPU%s",
+        return error_set(TPIER_ERR_DEVICE,
+                         "there is no cuda:%d: this process sees %d GPU%s; check the number, and "
+                         "CUDA_VISIBLE_DEVICES",
                          ordinal, n_gpus, n_gpus == 1 ? "" : "s");
     *uuid = uuids[ordinal];
     return TPIER_OK;
@@ -46,20 +48,17 @@ tpier_status gpu_uuid_of(int ordinal, struct uuid *uuid)
 
 tpier_status gpu_ordinal_of(struct uuid uuid, int *ordinal)
 {
-    tpier_status status = survey();
+    const tpier_status status = survey();
 
-    if (status)
-        return status;
     for (int i = 0; i < n_gpus; i++) {
         if (uuid_equal(uuids[i], uuid)) {
             *ordinal = i;
             return TPIER_OK;
         }
     }
-    return error_set(TPIER_ERR_DEVICE,
-                     "this process cannot see %s; add it to CUDA_VISIBLE_DEVICES, or clone the "
-                     "tensor to the host",
-                     uuid_name(uuid).text);
+    return error_set(
+        TPIER_ERR_DEVICE, "this process cannot see %s: %s; or else copy the tensor to the CPU",
+        uuid_name(uuid).text, status ? error_message() : "add it to CUDA_VISIBLE_DEVICES");
 }
 
 tpier_status gpu_context(int ordinal, struct gpu **gpu)

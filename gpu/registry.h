@@ -3,9 +3,14 @@
 
 #include "gpu/gpu.h"
 
-enum {
-    MAX_GPUS = 64
-};
+/* As a mask of ordinals: whichever GPUs this process uses. Any of them may read pinned memory. */
+#define EVERY_GPU UINT64_MAX
+
+/* It may call the driver, but initialises nothing. */
+static inline uint64_t gpu_mask_resolve(uint64_t mask)
+{
+    return mask == EVERY_GPU ? gpu_active_mask() : mask;
+}
 
 /* Both initialise the driver, and make no context. */
 MUST_USE tpier_status gpu_uuid_of(int ordinal, struct uuid *uuid);

@@ -30,24 +30,36 @@ enum {
     RECORD_ON_GPU = 4
 };
 enum {
+    SEGMENT_PINNED = 1
+};
+enum {
     DURABLE_AS_IS,
     DURABLE_NO,
     DURABLE_YES
 };
 
-/* Names a GPU in every process alike. All zeros stands for the host. */
+/* Names a GPU in every process alike. Two values stand for kinds of host memory. */
 struct uuid {
     uint8_t bytes[16];
 };
+
+#define UUID_HOST ((struct uuid){ { 0 } })
+#define UUID_PINNED ((struct uuid){ { [15] = 1 } })
 
 static inline bool uuid_equal(struct uuid a, struct uuid b)
 {
     return memcmp(a.bytes, b.bytes, sizeof a.bytes) == 0;
 }
 
+static inline bool uuid_is_pinned(struct uuid uuid)
+{
+    return uuid_equal(uuid, UUID_PINNED);
+}
+
+/* Pinned or not. */
 static inline bool uuid_is_host(struct uuid uuid)
 {
-    return uuid_equal(uuid, (struct uuid){ { 0 } });
+    return uuid_equal(uuid, UUID_HOST) || uuid_is_pinned(uuid);
 }
 
 /* As nvidia-smi prints it: "GPU-", then hexadecimal groups. */
@@ -141,7 +153,7 @@ enum message_role {
 #define FIELDS_KEY_PAGE(F)     F(U32, more) F(BYTES, entries)
 #define FIELDS_COUNTERS(F)     COUNTERS(F)
 #define FIELDS_GPU_LIST(F)     F(BYTES, entries)
-#define FIELDS_HOST_SEGMENT(F) F(U64, segment) F(U64, size)
+#define FIELDS_HOST_SEGMENT(F) F(U64, segment) F(U64, size) F(U32, flags)
 #define FIELDS_CUDA_SEGMENT(F) F(U64, segment) F(U64, size) F(UUID, gpu) F(BYTES, handle)
 #define FIELDS_SEGMENT_GONE(F) F(U64, segment)
 #define FIELDS_FATAL(F)        F(U32, status) F(BYTES, text)
@@ -164,6 +176,8 @@ enum message_role {
 #define COUNTERS(F)                                                               \
     F(U64, pid) F(U64, clients) F(U64, keys) F(U64, channels) F(U64, blocks)      \
     F(U64, host_bytes_used) F(U64, host_bytes_resident) F(U64, host_bytes_limit)  \
+    F(U64, pinned_bytes_used) F(U64, pinned_bytes_reserved)                       \
+    F(U64, pinned_bytes_limit)                                                    \
     F(U64, device_bytes_used) F(U64, device_bytes_reserved)                       \
     F(U64, copies) F(U64, bytes_copied) F(U64, records_discarded)
 

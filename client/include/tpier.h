@@ -65,8 +65,9 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_dtype_parse(const char *name, DLData
 TPIER_API const char *tpier_dtype_format(DLDataType dtype, char name[TPIER_DTYPE_NAME_SIZE]);
 
 /*
- * Reads "cpu", "cuda" or "cuda:N". Throughout this header, CUDA devices are numbered as this
- * process sees them, under its own CUDA_VISIBLE_DEVICES.
+ * Reads "cpu", "pinned", "cuda" or "cuda:N". Throughout this header, kDLCUDAHost stands for the
+ * daemon's pinned memory, and CUDA devices are numbered as this process sees them, under its own
+ * CUDA_VISIBLE_DEVICES.
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_device_parse(const char *name, DLDevice *device);
 
@@ -127,6 +128,9 @@ typedef struct tpier_stats {
     uint64_t host_bytes_used;     /* in blocks */
     uint64_t host_bytes_resident; /* with the free pages that are kept warm */
     uint64_t host_bytes_limit;
+    uint64_t pinned_bytes_used;     /* in blocks */
+    uint64_t pinned_bytes_reserved; /* in segments */
+    uint64_t pinned_bytes_limit;
     uint64_t device_bytes_used;     /* in blocks, on all GPUs */
     uint64_t device_bytes_reserved; /* taken from the driver */
     uint64_t copies;                /* that the daemon has run */
@@ -188,6 +192,7 @@ typedef struct tpier_tensor_info {
     bool read_only;
     bool contiguous; /* row-major, without gaps */
     bool shared;     /* it lies in some daemon's memory */
+    bool pinned;     /* in that daemon's pinned memory, whose `device_type` is kDLCPU */
 } tpier_tensor_info;
 
 /* Describes a tensor without touching CUDA. The result lives as long as the tensor. */
@@ -199,8 +204,18 @@ TPIER_API const tpier_tensor_info *tpier_tensor_describe(const tpier_tensor *ten
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_data(const tpier_tensor *tensor, void **data);
 
-/* Gives the tensor's device. For a GPU this initialises CUDA, and the id is -1 if it is unseen. */
+/*
+ * Gives the device to allocate a tensor like it on: kDLCUDAHost for a pinned one. For a GPU this
+ * initialises CUDA, and the id is -1 if it is unseen.
+ */
 TPIER_API DLDevice tpier_tensor_device(const tpier_tensor *tensor);
+
+/*
+ * Succeeds if this process's CUDA calls see the tensor as page-locked, and otherwise says why not.
+ * A pinned tensor becomes so by itself, when a process that has a CUDA context asks for its address
+ * or calls this. Neither initialises CUDA.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_pin(const tpier_tensor *tensor);
 
 /* ---- Views: made locally, over the same memory. A negative axis counts from the last. ------ */
 

@@ -12,6 +12,7 @@ MODEL = save({"w": counting(20, 30, dtype="float32"), "b": counting(3)}, {"step"
 COUNTERS = [
     *["pid", "clients", "keys", "channels", "blocks"],
     *["host_bytes_used", "host_bytes_resident", "host_bytes_limit"],
+    *["pinned_bytes_used", "pinned_bytes_reserved", "pinned_bytes_limit"],
     *["device_bytes_used", "device_bytes_reserved", "copies", "bytes_copied"],
     "records_discarded",
 ]

@@ -8,6 +8,7 @@
     X(CtxGetCurrent, 4000)     \
     X(CtxSetCurrent, 4000)     \
     X(MemGetInfo, 3020)        \
+    X(MemHostGetFlags, 2030)   \
     X(MemcpyHtoD, 3020)        \
     X(MemcpyDtoH, 3020)        \
     X(StreamQuery, 2000)       \

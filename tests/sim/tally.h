@@ -19,6 +19,9 @@ struct tally {
     struct kernel_tally kernels[KERNEL_COUNT];
     uint64_t transfers; /* the driver's own copies, in any direction */
     uint64_t transferred;
+    uint64_t transferred_in_place; /* of those bytes, the ones to or from registered memory */
+    uint64_t registrations;
+    uint64_t registered; /* bytes, at present */
 };
 
 /* Tests reach it through framework_tally(). */

@@ -106,6 +106,16 @@ CUresult sim_DevicePrimaryCtxRelease(CUdevice device)
     return CUDA_SUCCESS;
 }
 
+CUresult sim_DevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
+{
+    SIM_ENTER(NEEDS_INIT);
+    if (!device_exists(device))
+        return CUDA_ERROR_INVALID_DEVICE;
+    *flags = 0;
+    *active = primaries[device].retains > 0;
+    return CUDA_SUCCESS;
+}
+
 CUresult sim_CtxPushCurrent(CUcontext context)
 {
     SIM_ENTER(NEEDS_INIT);

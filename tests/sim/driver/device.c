@@ -10,6 +10,22 @@ bool device_exists(CUdevice device)
     return device >= 0 && device < settings.visible_count;
 }
 
+CUuuid device_uuid(int index)
+{
+    CUuuid uuid = { " tpier simulator" };
+
+    uuid.bytes[0] = (char)(0x10 + index);
+    return uuid;
+}
+
+CUresult sim_DriverGetVersion(int *version)
+{
+    if (!version)
+        return CUDA_ERROR_INVALID_VALUE;
+    *version = settings_driver_version();
+    return CUDA_SUCCESS;
+}
+
 CUresult sim_DeviceGetCount(int *count)
 {
     SIM_ENTER(NEEDS_INIT);
@@ -42,8 +58,7 @@ CUresult sim_DeviceGetUuid(CUuuid *uuid, CUdevice device)
     SIM_ENTER(NEEDS_INIT);
     if (!device_exists(device))
         return CUDA_ERROR_INVALID_DEVICE;
-    *uuid = (CUuuid){ "tpier simulator" };
-    uuid->bytes[sizeof uuid->bytes - 1] = (char)settings.visible[device];
+    *uuid = device_uuid(settings.visible[device]);
     return CUDA_SUCCESS;
 }
 
@@ -53,5 +68,21 @@ CUresult sim_DeviceTotalMem(size_t *bytes, CUdevice device)
     if (!device_exists(device))
         return CUDA_ERROR_INVALID_DEVICE;
     *bytes = settings.memory;
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_DeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    SIM_ENTER(NEEDS_INIT);
+    if (!device_exists(device))
+        return CUDA_ERROR_INVALID_DEVICE;
+    if (attribute == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)
+        *value = settings.registration != REGISTRATION_NONE;
+    else if (attribute == CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)
+        *value = settings.registration == REGISTRATION_FULL;
+    else if (attribute == CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)
+        *value = 0;
+    else
+        return CUDA_ERROR_INVALID_VALUE;
     return CUDA_SUCCESS;
 }

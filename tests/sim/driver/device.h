@@ -4,3 +4,6 @@
 
 /* A CUdevice is an ordinal. */
 bool device_exists(CUdevice device);
+
+/* Of the device with this index in the machine. */
+CUuuid device_uuid(int index);

@@ -1,4 +1,5 @@
 /* The library's exports. */
+#include "tests/sim/driver/settings.h"
 #include "tests/sim/driver/sim.h"
 #include "tests/sim/tally.h"
 
@@ -32,7 +33,7 @@ __attribute__((visibility("default"))) CUresult
 cuGetProcAddress_v2(const char *symbol, void **pfn, int cudaVersion, cuuint64_t flags,
                     CUdriverProcAddressQueryResult *symbolStatus)
 {
-    if (!symbol || !pfn || cudaVersion > CUDA_VERSION)
+    if (!symbol || !pfn || cudaVersion > settings_driver_version())
         return CUDA_ERROR_INVALID_VALUE;
     if (flags > CU_GET_PROC_ADDRESS_LEGACY_STREAM)
         return CUDA_ERROR_NOT_SUPPORTED;

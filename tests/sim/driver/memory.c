@@ -28,6 +28,9 @@ static void destroy_allocation(struct resource *resource)
         resource->context->allocated -= allocation->size;
     if (allocation->kind == ALLOCATION_PINNED) {
         free(allocation->bytes);
+    } else if (allocation->kind == ALLOCATION_REGISTERED) {
+        if ((uintptr_t)allocation->bytes != allocation->address)
+            munmap(allocation->bytes, allocation->size);
     } else {
         munmap((void *)(uintptr_t)allocation->address, allocation->size + GAP);
         munmap(allocation->bytes, allocation->size);
@@ -63,20 +66,32 @@ static uint64_t reserve(uint64_t size, uint64_t avoid)
     return (uintptr_t)second;
 }
 
-struct allocation *allocation_map(enum allocation_kind kind, int fd, uint64_t avoid)
+struct allocation *allocation_adopt(enum allocation_kind kind, uint64_t address, uint64_t size,
+                                    uint8_t *bytes)
 {
     struct allocation *allocation = sim_new(sizeof *allocation);
+
+    allocation->kind = kind;
+    allocation->address = address;
+    allocation->size = size;
+    allocation->bytes = bytes;
+    resource_adopt(&allocation->resource, context_current(), &allocation_type);
+    return allocation;
+}
+
+struct allocation *allocation_map(enum allocation_kind kind, int fd, uint64_t avoid)
+{
     struct stat file;
 
     if (fstat(fd, &file))
         sim_abort("cannot examine a memfd: %s", strerror(errno));
-    allocation->kind = kind;
-    allocation->size = (uint64_t)file.st_size;
-    allocation->address = reserve(allocation->size + GAP, avoid);
-    allocation->bytes = map(allocation->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
+
+    const uint64_t size = (uint64_t)file.st_size;
+    const uint64_t address = reserve(size + GAP, avoid);
+    struct allocation *allocation =
+        allocation_adopt(kind, address, size, map(size, PROT_READ | PROT_WRITE, MAP_SHARED, fd));
     allocation->fd = fd;
     allocation->inode = file.st_ino;
-    resource_adopt(&allocation->resource, context_current(), &allocation_type);
     return allocation;
 }
 
@@ -88,13 +103,19 @@ void allocation_release(struct allocation *allocation)
     resource_destroy(&allocation->resource);
 }
 
-struct allocation *allocation_holding(uint64_t address)
+struct allocation *allocation_meeting(uint64_t address, uint64_t size)
 {
     struct allocation *allocation = resource_next(NULL, &allocation_type);
 
-    while (allocation && address - allocation->address >= allocation->size)
+    while (allocation && address - allocation->address >= allocation->size &&
+           allocation->address - address >= size)
         allocation = resource_next(allocation, &allocation_type);
     return allocation;
+}
+
+struct allocation *allocation_holding(uint64_t address)
+{
+    return allocation_meeting(address, 1);
 }
 
 struct allocation *allocation_starting_at(uint64_t address, enum allocation_kind kind)
@@ -108,7 +129,7 @@ struct allocation *allocation_of_inode(ino_t inode)
 {
     struct allocation *allocation = resource_next(NULL, &allocation_type);
 
-    while (allocation && (allocation->kind == ALLOCATION_PINNED || allocation->inode != inode))
+    while (allocation && (allocation_is_on_host(allocation) || allocation->inode != inode))
         allocation = resource_next(allocation, &allocation_type);
     return allocation;
 }
@@ -117,7 +138,7 @@ struct allocation *allocation_in(CUcontext context, uint64_t address)
 {
     struct allocation *found = allocation_holding(address);
 
-    if (!found || found->kind == ALLOCATION_PINNED || found->resource.context != context)
+    if (!found || allocation_is_on_host(found) || found->resource.context != context)
         return NULL;
     return found;
 }
@@ -195,12 +216,8 @@ CUresult sim_MemHostAlloc(void **memory, size_t size, unsigned flags)
         return CUDA_ERROR_OUT_OF_MEMORY;
     make_dirty(*memory, size);
 
-    struct allocation *allocation = sim_new(sizeof *allocation);
-    allocation->kind = ALLOCATION_PINNED;
-    allocation->address = (uintptr_t)*memory;
-    allocation->size = size;
-    allocation->bytes = *memory;
-    resource_adopt(&allocation->resource, context_current(), &allocation_type);
+    /* With unified addressing, the flag makes no difference. */
+    allocation_adopt(ALLOCATION_PINNED, (uintptr_t)*memory, size, *memory)->portable = true;
     return CUDA_SUCCESS;
 }
 

@@ -12,6 +12,7 @@ enum allocation_kind {
     ALLOCATION_DEVICE,
     ALLOCATION_IMPORTED,
     ALLOCATION_PINNED,
+    ALLOCATION_REGISTERED,
 };
 
 struct allocation {
@@ -23,7 +24,18 @@ struct allocation {
     int fd;
     ino_t inode;    /* the same in every process, and fresh for every allocation */
     unsigned opens; /* of an import */
+    bool portable;  /* on the host, and pinned for every context */
+    bool read_only;
 };
+
+static inline bool allocation_is_on_host(const struct allocation *allocation)
+{
+    return allocation->kind == ALLOCATION_PINNED || allocation->kind == ALLOCATION_REGISTERED;
+}
+
+/* Records memory as the current context's. */
+struct allocation *allocation_adopt(enum allocation_kind kind, uint64_t address, uint64_t size,
+                                    uint8_t *bytes);
 
 /* Maps the memfd, which it takes, into the current context, at any address but `avoid`. */
 struct allocation *allocation_map(enum allocation_kind kind, int fd, uint64_t avoid);
@@ -33,6 +45,7 @@ void allocation_release(struct allocation *allocation);
 
 /* These give NULL if there is none. */
 struct allocation *allocation_holding(uint64_t address);
+struct allocation *allocation_meeting(uint64_t address, uint64_t size);
 struct allocation *allocation_starting_at(uint64_t address, enum allocation_kind kind);
 struct allocation *allocation_of_inode(ino_t inode);
 

@@ -1,9 +1,11 @@
 #include "tests/sim/driver/settings.h"
 
-#include "tests/sim/driver/sim.h"
+#include "tests/sim/driver/device.h"
 #include "util/text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct settings settings;
 
@@ -17,17 +19,46 @@ static uint64_t read_number(const char *name, uint64_t fallback, uint64_t most)
     return value;
 }
 
-/* The list ends at the first entry that is not a device's index. A repeated one hides them all. */
+static bool has_uuid_prefix(int index, const char *prefix, size_t length)
+{
+    const CUuuid uuid = device_uuid(index);
+    char name[64] = "GPU";
+
+    for (size_t i = 0; i < sizeof uuid.bytes; i++)
+        sprintf(name + strlen(name), i % 2 || i == 2 || i > 10 ? "%02x" : "-%02x", uuid.bytes[i]);
+    return strncmp(name, prefix, length) == 0;
+}
+
+/* An index, or enough of a UUID to tell one device from the rest. Anything else gives -1. */
+static long parse_entry(const char *entry, size_t length, long installed)
+{
+    char *end;
+    long index = strtol(entry, &end, 10);
+
+    if (end != entry)
+        return index < installed ? index : -1;
+    index = -1;
+    for (int i = 0; i < installed && length > strlen("GPU-"); i++) {
+        if (!has_uuid_prefix(i, entry, length))
+            continue;
+        if (index >= 0)
+            return -1;
+        index = i;
+    }
+    return index;
+}
+
+/* The list ends at the first entry that names no device. A repeated one hides them all. */
 static int parse_visible(const char *list, long installed)
 {
     unsigned seen = 0;
     int count = 0;
 
     for (;;) {
-        char *end;
-        long index = strtol(list, &end, 10);
+        const char *end = strchrnul(list, ',');
+        const long index = parse_entry(list, (size_t)(end - list), installed);
 
-        if (end == list || index < 0 || index >= installed)
+        if (index < 0)
             return count;
         if (seen & 1U << index)
             return 0;
@@ -50,4 +81,11 @@ void settings_read(void)
     settings.memory = read_number("TPIER_SIM_MEMORY", 16 * GIB, 1024 * GIB);
     settings.delay = (int64_t)read_number("TPIER_SIM_DELAY_US", 200, UINT32_MAX) * 1000;
     settings.failing_launch = read_number("TPIER_SIM_FAIL_LAUNCH", 0, UINT32_MAX);
+    settings.registration = (enum registration_support)read_number(
+        "TPIER_SIM_REGISTRATION", REGISTRATION_FULL, REGISTRATION_FULL);
+}
+
+int settings_driver_version(void)
+{
+    return (int)read_number("TPIER_SIM_DRIVER_VERSION", CUDA_VERSION, INT32_MAX);
 }

@@ -7,14 +7,24 @@ enum {
     MAX_DEVICES = 16
 };
 
+enum registration_support {
+    REGISTRATION_NONE,
+    REGISTRATION_WRITABLE_ONLY,
+    REGISTRATION_FULL,
+};
+
 struct settings {
     int visible_count;
     int visible[MAX_DEVICES]; /* each ordinal's index in the machine, which all processes share */
     uint64_t memory;          /* of each device */
     int64_t delay;            /* nanoseconds from queueing work to running it */
     uint64_t failing_launch;  /* counts from 1; 0 is none */
+    enum registration_support registration;
 };
 
 extern struct settings settings;
 
 void settings_read(void);
+
+/* It is known before cuInit. */
+int settings_driver_version(void);

@@ -41,10 +41,19 @@ static struct range host_range(const void *memory, size_t size)
 {
     const struct allocation *allocation = allocation_holding((uintptr_t)memory);
 
-    if (!allocation)
+    if (allocation && !allocation_is_on_host(allocation))
+        return (struct range){ 0 };
+    if (!allocation || (!allocation->portable && allocation->resource.context != context_current()))
         return (struct range){ (uint8_t *)memory, NULL };
-    return range_in(allocation->kind == ALLOCATION_PINNED ? allocation : NULL, (uintptr_t)memory,
-                    size);
+    return range_in(allocation, (uintptr_t)memory, size);
+}
+
+static const struct allocation *registration_of(struct range range)
+{
+    const struct allocation *allocation =
+        range.within ? CONTAINER_OF(range.within, struct allocation, resource) : NULL;
+
+    return allocation && allocation->kind == ALLOCATION_REGISTERED ? allocation : NULL;
 }
 
 static CUresult run_copy(struct work *work)
@@ -71,6 +80,8 @@ static CUresult queue_copy(struct range dst, struct range src, size_t size, CUst
         return CUDA_ERROR_INVALID_VALUE;
     if (dst.within == src.within && dst.bytes < src.bytes + size && src.bytes < dst.bytes + size)
         sim_abort("the two sides of a copy overlap");
+    if (registration_of(dst) && registration_of(dst)->read_only)
+        sim_abort("a copy writes to memory that is registered as read-only");
 
     /* The caller has pageable memory back on return: a source is staged, a destination filled. */
     bool stage = !src.within && completion == RETURN_AT_ONCE;
@@ -79,6 +90,8 @@ static CUresult queue_copy(struct range dst, struct range src, size_t size, CUst
 
     sim_tally.transfers++;
     sim_tally.transferred += size;
+    if (registration_of(dst) || registration_of(src))
+        sim_tally.transferred_in_place += size;
     copy->work = (struct work){ .run = run_copy, .uses = { dst.within, src.within } };
     copy->dst = dst.bytes;
     copy->src = stage ? memcpy(copy->staged, src.bytes, size) : src.bytes;
