@@ -20,17 +20,23 @@ static void reclaim(struct memory *memory)
     channels_reclaim(channels, RECLAIM_ALL);
 }
 
+static bool evict(struct memory *memory, const struct shortage *shortage)
+{
+    return keys_evict(&CONTAINER_OF(memory, struct core, memory)->keys, shortage);
+}
+
 tpier_status core_init(struct core *core, const struct core_config *config, int64_t now)
 {
     *core = (struct core){
         .memory = { .now = now,
                     .sweep_at = NEVER,
                     .withdraw = withdraw_segment,
-                    .reclaim = reclaim },
+                    .reclaim = reclaim,
+                    .evict = evict },
         .channels.host = &core->host,
     };
     workers_init(&core->memory.workers, config->wake, config->context);
-    peers_init(&core->peers, &core->memory);
+    peers_init(&core->peers, &core->memory, &core->keys);
     gpus_init(&core->gpus, &core->memory, &config->device_limits);
 
     if (getentropy(&core->instance, sizeof core->instance) < 0)

@@ -66,6 +66,8 @@ static tpier_status handle_fork(struct core *core, struct peer *parent, int sock
         return error_no_memory();
     }
     child->name = parent->name;
+    child->uid = parent->uid;
+    child->is_reader = parent->is_reader;
     child->new_socket = socket;
     peer_set_state(child, PEER_FORKED);
     peer_mark_dirty(child);
@@ -117,7 +119,7 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
     case MSG_DELETE:
         return keys_delete(&core->keys, peer, message);
     case MSG_LIST:
-        return keys_list(&core->keys, peer, message);
+        return keys_list(&core->keys, peer, message, core->memory.now);
     case MSG_COPY:
         return handle_copy(core, peer, message);
     case MSG_HOLD:
@@ -164,6 +166,7 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
     case MSG_CLOSE:
         peer_set_state(peer, PEER_CLOSED);
         peer_cancel_waits(peer);
+        keys_drop_ephemeral(&core->keys, peer);
         ends_leave_all(peer, NULL);
         return TPIER_OK;
     case MSG_CANCEL:

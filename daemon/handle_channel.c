@@ -36,7 +36,7 @@ static tpier_status check_headroom(const struct channel *channel, const struct b
     struct pool *pool = block->segment->pool;
 
     if (!channel->n_groups || ring_count_owed(channel->file.ring) < LEAST_BACKLOG ||
-        pool_has_room(pool, HEADROOM * block->address.size))
+        pool_could_have_room(pool, HEADROOM * block->address.size))
         return TPIER_OK;
     return pool_refuse(pool, block->address.size, "the rest is left for this channel's receivers");
 }

@@ -51,10 +51,7 @@ static struct key *key_new(struct keys *keys, struct span name)
     struct key *key = malloc(sizeof *key + name.size);
 
     if (key) {
-        *key = (struct key){
-            .name = { memcpy(key + 1, name.data, name.size), name.size },
-            .expires_at = NEVER,
-        };
+        *key = (struct key){ .name = { memcpy(key + 1, name.data, name.size), name.size } };
         TAILQ_INIT(&key->waiters);
         TREE_INSERT(key_tree, &keys->by_name, key);
     }
@@ -69,18 +66,62 @@ static void key_free_if_unused(struct keys *keys, struct key *key)
     free(key);
 }
 
-static void key_set_record(struct keys *keys, struct key *key, struct stored_record *record,
-                           int64_t expires_at)
+/* Enters a record in the key and in all that indexes it. Only an ephemeral one needs an `owner`. */
+static void key_attach(struct keys *keys, struct key *key, struct stored_record *record,
+                       int64_t expires_at, struct peer *owner)
 {
+    const bool evictable = record->flags & RECORD_EVICTABLE;
+
+    for (uint32_t i = 0; i < record->n_tensors; i++) {
+        record->blocks[i]->keyed++;
+        record->blocks[i]->evictable += evictable;
+    }
+    key->record = record;
+    key->expires_at = expires_at;
+    if (expires_at != NEVER)
+        TREE_INSERT(expiry_tree, &keys->by_expiry, key);
+    if (record->flags & RECORD_EPHEMERAL)
+        LIST_INSERT_HEAD(&owner->ephemeral_keys, key, by_owner);
+    keys->count++;
+}
+
+/* Undoes that, and frees the record. */
+static void key_detach(struct keys *keys, struct key *key)
+{
+    struct stored_record *record = key->record;
+    const bool evictable = record->flags & RECORD_EVICTABLE;
+
+    for (uint32_t i = 0; i < record->n_tensors; i++) {
+        record->blocks[i]->keyed--;
+        record->blocks[i]->evictable -= evictable;
+    }
     if (key->expires_at != NEVER)
         RB_REMOVE(expiry_tree, &keys->by_expiry, key);
-    key->expires_at = expires_at;
-    if (key->expires_at != NEVER)
-        TREE_INSERT(expiry_tree, &keys->by_expiry, key);
+    if (record->flags & RECORD_EPHEMERAL)
+        LIST_REMOVE(key, by_owner);
+    keys->count--;
+    key->record = NULL;
+    stored_record_free(record);
+}
 
-    keys->count += (record != NULL) - (key->record != NULL);
-    stored_record_free(key->record);
-    key->record = record;
+/* The one way in which a key gets a record. On success it takes the record. */
+static tpier_status key_store(struct keys *keys, struct key *key, struct stored_record *record,
+                              int64_t expires_at, struct peer *owner)
+{
+    tpier_status status = record->flags & RECORD_EVICTABLE ? eviction_enrol(record, key) : TPIER_OK;
+
+    if (status)
+        return status;
+    if (key->record)
+        key_detach(keys, key);
+    key_attach(keys, key, record, expires_at, owner);
+    return TPIER_OK;
+}
+
+/* The one way in which a key goes: deleted, expired, evicted, or with its owner. */
+static void key_remove(struct keys *keys, struct key *key)
+{
+    key_detach(keys, key);
     key_free_if_unused(keys, key);
 }
 
@@ -132,13 +173,15 @@ void keys_deinit(struct keys *keys)
     struct key *key;
     struct key *next;
 
-    RB_FOREACH_SAFE(key, key_tree, &keys->by_name, next)
-        key_set_record(keys, key, NULL, NEVER);
+    RB_FOREACH_SAFE(key, key_tree, &keys->by_name, next) {
+        key_detach(keys, key);
+        key_free_if_unused(keys, key);
+    }
 }
 
 static tpier_status check_condition(const struct msg_put *put, uint64_t version)
 {
-    if (put->flags & ~(uint32_t)(PUT_WRITABLE | PUT_IF_VERSION))
+    if (put->flags & ~(uint32_t)(PUT_WRITABLE | PUT_IF_VERSION | PUT_EPHEMERAL | PUT_EVICTABLE))
         return error_set(TPIER_ERR_UNSUPPORTED, "unknown PUT flags 0x%" PRIx32, put->flags);
     if (put->ttl < 0)
         return error_set(TPIER_ERR_INVALID, "a ttl cannot be negative");
@@ -156,6 +199,13 @@ static tpier_status check_condition(const struct msg_put *put, uint64_t version)
                      version, put->if_version);
 }
 
+static uint32_t record_flags(const struct msg_put *put)
+{
+    return (put->flags & PUT_WRITABLE ? RECORD_WRITABLE : 0) |
+           (put->flags & PUT_EPHEMERAL ? RECORD_EPHEMERAL : 0) |
+           (put->flags & PUT_EVICTABLE ? RECORD_EVICTABLE : 0);
+}
+
 tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request,
                       int64_t now)
 {
@@ -167,7 +217,7 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
     if (!status)
         status = check_condition(put, key_version(key));
     if (!status)
-        status = stored_record_new(peer, put->record, put->flags & PUT_WRITABLE, &record);
+        status = stored_record_new(peer, put->record, record_flags(put), &record);
     if (status)
         return status;
     if (!key && !(key = key_new(keys, put->key))) {
@@ -175,9 +225,15 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
         return error_no_memory();
     }
 
-    struct message reply = { .type = MSG_STORED, .id = request->id };
-    reply.stored.version = record->version = ++keys->last_version;
-    key_set_record(keys, key, record, put->ttl ? clock_deadline(now, put->ttl) : NEVER);
+    record->version = ++keys->last_version;
+    status = key_store(keys, key, record, put->ttl ? clock_deadline(now, put->ttl) : NEVER, peer);
+    if (status) {
+        stored_record_free(record);
+        key_free_if_unused(keys, key);
+        return status;
+    }
+
+    struct message reply = { .type = MSG_STORED, .id = request->id, .stored = { record->version } };
     wake_waiters(key);
     peer_send(peer, &reply, -1);
     return TPIER_OK;
@@ -192,8 +248,14 @@ tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message
 
     if (status)
         return status;
-    if (key && key_version(key) > get->newer_than)
-        return stored_record_send(key->record, peer, request->id);
+    if (get->flags & ~(uint32_t)GET_PEEK)
+        return error_set(TPIER_ERR_UNSUPPORTED, "unknown GET flags 0x%" PRIx32, get->flags);
+    if (key && key_version(key) > get->newer_than) {
+        status = stored_record_send(key->record, peer, request->id);
+        if (!status && !(get->flags & GET_PEEK))
+            eviction_note_use(key->record);
+        return status;
+    }
     if (get->timeout == 0)
         return not_found(get->key, key, get->newer_than);
 
@@ -229,9 +291,31 @@ tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct mess
         return status;
     if (!key || !key->record)
         return not_found(request->delete.key, NULL, 0);
-    key_set_record(keys, key, NULL, NEVER);
+    key_remove(keys, key);
     peer_send_status(peer, request->id, TPIER_OK);
     return TPIER_OK;
+}
+
+void keys_drop_ephemeral(struct keys *keys, struct peer *peer)
+{
+    struct key *key;
+    struct key *next;
+
+    LIST_FOREACH_SAFE(key, &peer->ephemeral_keys, by_owner, next)
+        key_remove(keys, key);
+}
+
+static void evict(struct key *key, void *context)
+{
+    struct keys *keys = context;
+
+    keys->evicted++;
+    key_remove(keys, key);
+}
+
+bool keys_evict(struct keys *keys, const struct shortage *shortage)
+{
+    return eviction_relieve(shortage, evict, keys);
 }
 
 static struct key *skip_to_record(struct key *key)
@@ -247,7 +331,8 @@ struct key *keys_next(struct keys *keys, struct key *previous)
                                    : RB_MIN(key_tree, &keys->by_name));
 }
 
-tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request)
+tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request,
+                       int64_t now)
 {
     const struct msg_list *list = &request->list;
     struct key from = { .name = span_compare(list->after, list->prefix) > 0 ? list->after
@@ -260,13 +345,14 @@ tpier_status keys_list(struct keys *keys, struct peer *peer, const struct messag
         key = keys_next(keys, key);
     for (; key && span_starts_with(key->name, list->prefix); key = keys_next(keys, key)) {
         const struct stored_record *record = key->record;
+        const int64_t ttl = key->expires_at == NEVER ? 0 : MAX(key->expires_at - now, 1);
 
         if (page.size >= PAGE_BYTES || page.failed) {
             reply.key_page.more = true;
             break;
         }
         key_entry_put(&page, &(struct key_entry){ key->name, record->version, record->flags,
-                                                  record->n_tensors, record->bytes });
+                                                  record->n_tensors, record->bytes, ttl });
     }
 
     tpier_status status = page.failed ? error_no_memory() : TPIER_OK;
@@ -295,7 +381,8 @@ void keys_expire(struct keys *keys, int64_t now)
     RB_FOREACH_SAFE(key, expiry_tree, &keys->by_expiry, next_key) {
         if (key->expires_at > now)
             break;
-        key_set_record(keys, key, NULL, NEVER);
+        keys->expired++;
+        key_remove(keys, key);
     }
     RB_FOREACH_SAFE(waiter, deadline_tree, &keys->by_deadline, next) {
         if (waiter->deadline > now)

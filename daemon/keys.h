@@ -14,7 +14,8 @@ struct key {
     struct span name;
     struct stored_record *record;
     int64_t expires_at;
-    RB_ENTRY(key) by_expiry; /* unless that is NEVER */
+    RB_ENTRY(key) by_expiry;  /* unless that is NEVER */
+    LIST_ENTRY(key) by_owner; /* if its record is ephemeral */
     TAILQ_HEAD(, key_waiter) waiters;
 };
 
@@ -25,6 +26,8 @@ struct keys {
     RB_HEAD(expiry_tree, key) by_expiry;
     uint64_t count; /* that have a record */
     uint64_t last_version;
+    uint64_t evicted;
+    uint64_t expired;
 };
 
 /* There must be no waiters. */
@@ -36,8 +39,14 @@ MUST_USE tpier_status keys_get(struct keys *keys, struct peer *peer, const struc
                                int64_t now);
 MUST_USE tpier_status keys_delete(struct keys *keys, struct peer *peer,
                                   const struct message *request);
-MUST_USE tpier_status keys_list(struct keys *keys, struct peer *peer,
-                                const struct message *request);
+MUST_USE tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request,
+                                int64_t now);
+
+/* Drops the ephemeral keys whose newest records this peer put. */
+void keys_drop_ephemeral(struct keys *keys, struct peer *peer);
+
+/* Drops evictable keys, if that makes up for the shortage. True if it did. */
+bool keys_evict(struct keys *keys, const struct shortage *shortage);
 
 int64_t keys_next_deadline(struct keys *keys);
 void keys_expire(struct keys *keys, int64_t now);

@@ -94,7 +94,7 @@ static int64_t lease_patience(const struct lease *lease, enum reclaim which)
 {
     if (!lease->sender || lease->sender->has_left)
         return 0;
-    if (lease->block->references > 1)
+    if (lease->block->references > 1 + (which == RECLAIM_ALL ? lease->block->evictable : 0))
         return NEVER; /* taking it would free nothing */
     if (which == RECLAIM_ALL)
         return 0;

@@ -44,11 +44,30 @@ tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why
                      why ? why : "");
 }
 
+/* What is lacking for `size` more bytes, after reclaiming if need be. */
+static struct shortage shortage_of(struct pool *pool, uint64_t size)
+{
+    if (pool->used + size > pool->limit)
+        pool->memory->reclaim(pool->memory);
+    return (struct shortage){ &pool->evictable, MAX(pool->used + size, pool->limit) - pool->limit };
+}
+
 bool pool_has_room(struct pool *pool, uint64_t size)
 {
-    if (size > pool->limit - pool->used && size <= pool->limit)
-        pool->memory->reclaim(pool->memory);
-    return size <= pool->limit - pool->used;
+    if (size > pool->limit)
+        return false;
+
+    const struct shortage shortage = shortage_of(pool, size);
+    return !shortage.bytes || pool->memory->evict(pool->memory, &shortage);
+}
+
+bool pool_could_have_room(struct pool *pool, uint64_t size)
+{
+    if (size > pool->limit)
+        return false;
+
+    const struct shortage shortage = shortage_of(pool, size);
+    return !shortage.bytes || eviction_would_relieve(&shortage);
 }
 
 tpier_status pool_charge(struct pool *pool, uint64_t size)

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "daemon/eviction.h"
 #include "daemon/heap.h"
 #include "daemon/workers.h"
 #include "gpu/gpu.h"
@@ -45,6 +46,10 @@ struct block {
     uint64_t lent;     /* references from channels, whose members use it without holds */
     struct ring *ring; /* if it is leased with a slot, which any second reference pins */
     uint32_t slot;
+
+    uint64_t keyed;     /* references from keys */
+    uint64_t evictable; /* those from evictable keys */
+    uint64_t condemned; /* scratch: those from the keys that an eviction has chosen */
 };
 
 /* A request for a block. Its owner fills in the first four fields, and keeps it until done(). */
@@ -82,6 +87,7 @@ struct pool {
     uint64_t limit;
     uint64_t used;                    /* by blocks, and by charges */
     TAILQ_HEAD(, allocation) waiting; /* for room */
+    struct eviction_queue evictable;
 };
 
 /* What all pools share. */
@@ -96,6 +102,8 @@ struct memory {
     void (*withdraw)(struct memory *memory, struct segment *segment);
     /* Frees the blocks that are only kept for reuse. */
     void (*reclaim)(struct memory *memory);
+    /* Drops evictable keys, if that makes up for the shortage. True if it did. */
+    bool (*evict)(struct memory *memory, const struct shortage *shortage);
 };
 
 /* Asks for a sweep before long. */
@@ -130,8 +138,11 @@ static inline uint64_t block_footprint(uint64_t size)
 /* Fails with TPIER_ERR_FULL, saying that `size` more bytes do not fit, and why if `why` is set. */
 MUST_USE tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why);
 
-/* Whether `size` more bytes are within the limit, after reclaiming if need be. */
+/* Whether `size` more bytes are within the limit, after reclaiming and evicting if need be. */
 bool pool_has_room(struct pool *pool, uint64_t size);
+
+/* The same answer, but no key goes for it. */
+bool pool_could_have_room(struct pool *pool, uint64_t size);
 
 /* Counts memory that is no block's against the limit. */
 MUST_USE tpier_status pool_charge(struct pool *pool, uint64_t size);

@@ -1,5 +1,6 @@
 #include "daemon/peer.h"
 
+#include "daemon/keys.h"
 #include "daemon/log.h"
 
 #include <stdlib.h>
@@ -13,9 +14,9 @@
 #define TOTAL_BUDGET (512 * MIB)
 #define STALLED_AFTER (2 * SECOND)
 
-void peers_init(struct peers *peers, struct memory *memory)
+void peers_init(struct peers *peers, struct memory *memory, struct keys *keys)
 {
-    *peers = (struct peers){ .memory = memory };
+    *peers = (struct peers){ .memory = memory, .keys = keys };
     TAILQ_INIT(&peers->dirty);
 }
 
@@ -214,6 +215,7 @@ void peer_tidy(struct peer *peer)
         while (!LIST_EMPTY(&peer->pending))
             pending_end(LIST_FIRST(&peer->pending));
         inbox_deinit(&peer->inbox);
+        keys_drop_ephemeral(peer->peers->keys, peer);
         ends_leave_all(peer, "died");
     }
     if (peer->deaf)

@@ -33,9 +33,12 @@ struct peer {
     LIST_ENTRY(peer) link;
     enum peer_state state;
     pid_t pid;
+    uid_t uid;
+    bool is_reader; /* it may change nothing */
     struct label name;
     struct holds holds;
     struct channel_ends ends;
+    LIST_HEAD(, key) ephemeral_keys;
 
     struct inbox inbox;
     struct outbox outbox;
@@ -56,6 +59,7 @@ struct peer {
 
 struct peers {
     struct memory *memory;
+    struct keys *keys;
     LIST_HEAD(, peer) all;
     TAILQ_HEAD(, peer) dirty;
     struct holds abandoned; /* for forked children whose end nobody will hear of */
@@ -64,7 +68,7 @@ struct peers {
     size_t buffered;
 };
 
-void peers_init(struct peers *peers, struct memory *memory);
+void peers_init(struct peers *peers, struct memory *memory, struct keys *keys);
 
 /* Takes the next peer that the transport has something to do for, or gives NULL. */
 struct peer *peers_next_dirty(struct peers *peers);
@@ -73,8 +77,9 @@ struct peer *peer_new(struct peers *peers, pid_t pid);
 void peer_free(struct peer *peer);
 
 /*
- * For a peer whose socket has closed: ends its part in channels, and drops what it held on the
- * host. True if its process may still have GPU memory open, which it then keeps until it is freed.
+ * For a peer whose socket has closed: ends its part in channels, and drops its ephemeral keys and
+ * what it held on the host. True if its process may still have GPU memory open, which it then keeps
+ * until it is freed.
  */
 bool peer_hang_up(struct peer *peer);
 

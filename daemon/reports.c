@@ -29,6 +29,8 @@ tpier_status handle_stats(struct core *core, struct peer *peer, const struct mes
         .copies = core->copies,
         .bytes_copied = core->bytes_copied,
         .records_discarded = core->channels.discarded,
+        .keys_evicted = core->keys.evicted,
+        .keys_expired = core->keys.expired,
     };
     for (int i = 0; i < core->gpus.count; i++) {
         reply.counters.device_bytes_used += core->gpus.pools[i].pool.used;

@@ -49,7 +49,7 @@ static tpier_status read_contents(struct stored_record *record, struct peer *pee
     return status ? status : record_read_end(reader);
 }
 
-tpier_status stored_record_new(struct peer *peer, struct span encoded, bool writable,
+tpier_status stored_record_new(struct peer *peer, struct span encoded, uint32_t flags,
                                struct stored_record **record)
 {
     struct record_reader reader;
@@ -63,7 +63,7 @@ tpier_status stored_record_new(struct peer *peer, struct span encoded, bool writ
     if (!created)
         return error_no_memory();
     *created = (struct stored_record){
-        .flags = writable ? RECORD_WRITABLE : 0,
+        .flags = flags,
         .encoded = { memcpy((char *)created + head_size, encoded.data, encoded.size),
                      encoded.size },
     };
@@ -80,7 +80,10 @@ tpier_status stored_record_new(struct peer *peer, struct span encoded, bool writ
 
 void stored_record_free(struct stored_record *record)
 {
-    for (uint32_t i = 0; record && i < record->n_tensors; i++)
+    if (!record)
+        return;
+    eviction_withdraw(record);
+    for (uint32_t i = 0; i < record->n_tensors; i++)
         block_unref(record->blocks[i]);
     free(record);
 }

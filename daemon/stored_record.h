@@ -9,11 +9,12 @@ struct stored_record {
     uint32_t n_tensors;
     uint64_t bytes; /* of its tensors' elements */
     struct span encoded;
-    struct block *blocks[]; /* one for each tensor */
+    struct eviction_place *places; /* while it is an evictable key's */
+    struct block *blocks[];        /* one for each tensor */
 };
 
-/* Checks a record that a peer sent, against what that peer holds. */
-MUST_USE tpier_status stored_record_new(struct peer *peer, struct span encoded, bool writable,
+/* Checks a record that a peer sent, against what that peer holds. `flags` are RECORD_*. */
+MUST_USE tpier_status stored_record_new(struct peer *peer, struct span encoded, uint32_t flags,
                                         struct stored_record **record);
 void stored_record_free(struct stored_record *record);
 

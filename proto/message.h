@@ -22,12 +22,22 @@ enum {
 };
 enum {
     PUT_WRITABLE = 1,
-    PUT_IF_VERSION = 2
+    PUT_IF_VERSION = 2,
+    PUT_EPHEMERAL = 4,
+    PUT_EVICTABLE = 8
+};
+enum {
+    GET_PEEK = 1
+};
+enum {
+    WELCOME_READER = 1
 };
 enum {
     RECORD_WRITABLE = 1,
     RECORD_ON_HOST = 2,
-    RECORD_ON_GPU = 4
+    RECORD_ON_GPU = 4,
+    RECORD_EPHEMERAL = 8,
+    RECORD_EVICTABLE = 16
 };
 enum {
     SEGMENT_PINNED = 1
@@ -128,7 +138,7 @@ enum message_role {
 #define FIELDS_ALLOC(F)        F(UUID, gpu) F(U32, flags) F(U32, dtype) F(BYTES, shape)
 #define FIELDS_PUT(F)          F(BYTES, key) F(U32, flags) F(U64, if_version) F(BYTES, record) \
                                F(I64, ttl)
-#define FIELDS_GET(F)          F(BYTES, key) F(U64, newer_than) F(I64, timeout)
+#define FIELDS_GET(F)          F(BYTES, key) F(U64, newer_than) F(I64, timeout) F(U32, flags)
 #define FIELDS_DELETE(F)       F(BYTES, key)
 #define FIELDS_LIST(F)         F(BYTES, prefix) F(BYTES, after)
 #define FIELDS_COPY(F)         F(BYTES, pairs) F(BYTES, scale_shape) F(BYTES, scale) \
@@ -146,7 +156,7 @@ enum message_role {
 #define FIELDS_CANCEL(F)       F(U64, request)
 #define FIELDS_DONE(F)
 #define FIELDS_FAILED(F)       F(U32, status) F(BYTES, text)
-#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features) F(U64, instance)
+#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features) F(U64, instance) F(U32, flags)
 #define FIELDS_TENSOR(F)       F(BYTES, descriptor)
 #define FIELDS_STORED(F)       F(U64, version)
 #define FIELDS_RECORD(F)       F(U64, version) F(U32, flags) F(BYTES, record)
@@ -179,13 +189,14 @@ enum message_role {
     F(U64, pinned_bytes_used) F(U64, pinned_bytes_reserved)                       \
     F(U64, pinned_bytes_limit)                                                    \
     F(U64, device_bytes_used) F(U64, device_bytes_reserved)                       \
-    F(U64, copies) F(U64, bytes_copied) F(U64, records_discarded)
+    F(U64, copies) F(U64, bytes_copied) F(U64, records_discarded)                 \
+    F(U64, keys_evicted) F(U64, keys_expired) F(U64, client_bytes_limit)
 
 /* The entries of lists. Each goes behind its own length, so that it can gain fields. */
 #define ENTRIES(E) E(KEY_ENTRY, key_entry) E(GPU_ENTRY, gpu_entry)
 
 #define FIELDS_KEY_ENTRY(F) \
-    F(BYTES, key) F(U64, version) F(U32, flags) F(U32, tensors) F(U64, bytes)
+    F(BYTES, key) F(U64, version) F(U32, flags) F(U32, tensors) F(U64, bytes) F(I64, ttl)
 #define FIELDS_GPU_ENTRY(F) \
     F(UUID, gpu) F(BYTES, name) F(U64, bytes_used) F(U64, bytes_reserved) F(U64, bytes_limit)
 

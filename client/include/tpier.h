@@ -99,9 +99,9 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_connection_open(const tpier_connecti
                                                             tpier_connection **connection);
 
 /*
- * Closes its senders and receivers, ends the calls that wait in other threads, and makes later
- * calls fail, with TPIER_ERR_CLOSED. The handle stays yours to release. Tensors stay valid until
- * they are released.
+ * Closes its senders and receivers, drops its ephemeral keys, ends the calls that wait in other
+ * threads, and makes later calls fail, with TPIER_ERR_CLOSED. The handle stays yours to release.
+ * Tensors stay valid until they are released.
  */
 TPIER_API void tpier_connection_close(tpier_connection *connection);
 
@@ -135,7 +135,10 @@ typedef struct tpier_stats {
     uint64_t device_bytes_reserved; /* taken from the driver */
     uint64_t copies;                /* that the daemon has run */
     uint64_t bytes_copied;
-    uint64_t records_discarded; /* unread when their channels went */
+    uint64_t records_discarded;  /* unread when their channels went */
+    uint64_t keys_evicted;       /* to make room */
+    uint64_t keys_expired;       /* at the end of their ttl */
+    uint64_t client_bytes_limit; /* that one process may allocate, or 0 for any */
 } tpier_stats;
 
 /* Reads the daemon's counters, after flushing. */
@@ -397,6 +400,8 @@ typedef struct tpier_put_options {
     bool conditional;    /* fail with TPIER_ERR_CONFLICT unless the key is at `if_version` */
     bool writable;       /* readers may write in place */
     int64_t ttl;         /* the key goes this long after the put; default: never */
+    bool ephemeral;      /* the key goes when this connection is closed, or its process ends */
+    bool evictable;      /* the key may go, while nobody holds it, to make room */
 } tpier_put_options;
 
 /*
@@ -413,6 +418,7 @@ typedef struct tpier_get_options {
     size_t size;
     uint64_t newer_than; /* a version */
     int64_t timeout;     /* default: do not wait */
+    bool peek;           /* it does not count as a use of an evictable key */
 } tpier_get_options;
 
 /* Gives the key's newest record without a copy, or TPIER_ERR_NOT_FOUND when the timeout ends. */
@@ -432,6 +438,9 @@ typedef struct tpier_key_info {
     bool writable;
     bool on_host; /* some tensor is */
     bool on_gpu;
+    bool ephemeral;
+    bool evictable;
+    int64_t ttl; /* that is left, or 0 if the key has none */
 } tpier_key_info;
 
 typedef bool (*tpier_key_visitor)(const tpier_key_info *key, void *context);

@@ -78,6 +78,12 @@ static tpier_status take_version(tpier_connection *connection, const struct mess
     return TPIER_OK;
 }
 
+static uint32_t put_flags(const tpier_put_options *options)
+{
+    return (options->writable ? PUT_WRITABLE : 0) | (options->conditional ? PUT_IF_VERSION : 0) |
+           (options->ephemeral ? PUT_EPHEMERAL : 0) | (options->evictable ? PUT_EVICTABLE : 0);
+}
+
 tpier_status tpier_key_put(tpier_connection *connection, const char *key,
                            const tpier_record *record, const tpier_put_options *options,
                            uint64_t *version)
@@ -100,8 +106,7 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
 
         request.put = (struct msg_put){
             .key = full.span,
-            .flags =
-                (chosen.writable ? PUT_WRITABLE : 0) | (chosen.conditional ? PUT_IF_VERSION : 0),
+            .flags = put_flags(&chosen),
             .if_version = chosen.if_version,
             .record = buffer_span(&outgoing.encoded),
             .ttl = chosen.ttl,
@@ -134,8 +139,10 @@ tpier_status tpier_key_get(tpier_connection *connection, const char *key,
     if (status)
         return status;
 
-    struct message request = { .type = MSG_GET,
-                               .get = { full.span, chosen.newer_than, chosen.timeout } };
+    struct message request = {
+        .type = MSG_GET,
+        .get = { full.span, chosen.newer_than, chosen.timeout, chosen.peek ? GET_PEEK : 0 },
+    };
     status = connection_call(connection, &request, MSG_RECORD, take_record, &received);
     if (status)
         tpier_record_release(received);
@@ -199,6 +206,9 @@ static tpier_status visit_page(struct listing *listing, size_t namespace_size,
             .writable = entry.flags & RECORD_WRITABLE,
             .on_host = entry.flags & RECORD_ON_HOST,
             .on_gpu = entry.flags & RECORD_ON_GPU,
+            .ephemeral = entry.flags & RECORD_EPHEMERAL,
+            .evictable = entry.flags & RECORD_EVICTABLE,
+            .ttl = entry.ttl,
         };
         if (!visit(&info, context)) {
             listing->more = false;

@@ -36,6 +36,9 @@ static const struct counter {
     COUNT(copies),
     BYTES(bytes_copied),
     COUNT(records_discarded),
+    COUNT(keys_evicted),
+    COUNT(keys_expired),
+    BYTES(client_bytes_limit),
 };
 
 _Static_assert(sizeof(tpier_stats) ==

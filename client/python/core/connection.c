@@ -144,7 +144,7 @@ static bool read_version(PyObject *object, const char *what, uint64_t *version)
     return value >= 0;
 }
 
-/* put(key, {name: view}, {key: value}, writable, if_version, ttl) */
+/* put(key, {name: view}, {key: value}, writable, if_version, ttl, ephemeral, evictable) */
 static PyObject *put(PyObject *self, PyObject *arguments)
 {
     tpier_put_options options = { .size = sizeof options };
@@ -154,10 +154,12 @@ static PyObject *put(PyObject *self, PyObject *arguments)
     uint64_t version = 0;
     tpier_status status;
     int writable;
+    int ephemeral;
+    int evictable;
     long long ttl;
 
-    if (!PyArg_ParseTuple(arguments, "OO!O!pOL", &given[0], &PyDict_Type, &given[1], &PyDict_Type,
-                          &given[2], &writable, &given[3], &ttl) ||
+    if (!PyArg_ParseTuple(arguments, "OO!O!pOLpp", &given[0], &PyDict_Type, &given[1], &PyDict_Type,
+                          &given[2], &writable, &given[3], &ttl, &ephemeral, &evictable) ||
         !read_text(given[0], "a key", &key) ||
         (given[3] != Py_None && !read_version(given[3], "if_version", &options.if_version)) ||
         !(record = record_of(given[1], given[2])))
@@ -165,6 +167,8 @@ static PyObject *put(PyObject *self, PyObject *arguments)
     options.conditional = given[3] != Py_None;
     options.writable = writable;
     options.ttl = ttl;
+    options.ephemeral = ephemeral;
+    options.evictable = evictable;
     WITHOUT_GIL(status, tpier_key_put(connection_of(self), key, record, &options, &version));
 
     PyObject *result = failed(status) ? NULL : PyLong_FromUnsignedLongLong(version);
@@ -325,6 +329,9 @@ static PyObject *stats(PyObject *self, PyObject *unused)
         COUNTER(copies),
         COUNTER(bytes_copied),
         COUNTER(records_discarded),
+        COUNTER(keys_evicted),
+        COUNTER(keys_expired),
+        COUNTER(client_bytes_limit),
     };
     PyObject *dict = failed(status) ? NULL : PyDict_New();
     for (size_t i = 0; dict && i < sizeof all / sizeof *all; i++)

@@ -107,6 +107,8 @@ class Connection:
         writable: bool,
         if_version: int | None,
         ttl: int,
+        ephemeral: bool,
+        evictable: bool,
         /,
     ) -> int: ...
     def get(self, key: str, newer_than: int, timeout: int, /) -> _Record: ...

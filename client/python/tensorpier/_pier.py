@@ -22,6 +22,9 @@ from tensorpier._tensor import Tensor, is_on
 from tensorpier._terms import terms
 from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
 
+# An ephemeral key goes with its connection, which a collected Pier must not take with it.
+_ephemeral_owners: set[_core.Connection] = set()
+
 
 class Record(NamedTuple):
     """One version of a key."""
@@ -51,6 +54,14 @@ def connect(
     return Pier(open_connection(path, name, namespace, start))
 
 
+def _lifetime(ttl: float | None) -> int:
+    """In nanoseconds, or 0 for no limit."""
+    lifetime = nanoseconds(ttl, "ttl")
+    if lifetime == 0:
+        raise InvalidArgument("ttl must be above 0")
+    return 0 if lifetime == FOREVER else lifetime
+
+
 class Pier:
     """A connection to the daemon, made by `connect()`. Any thread may use it, as may a fork."""
 
@@ -63,8 +74,12 @@ class Pier:
         return self._connection.socket
 
     def close(self) -> None:
-        """Leaves its channels, ends every wait and refuses later requests. Tensors stay valid."""
+        """Leaves its channels, drops its ephemeral keys, ends every wait and refuses requests.
+
+        Tensors stay valid.
+        """
         self._connection.close()
+        _ephemeral_owners.discard(self._connection)
 
     def __enter__(self) -> Self:
         return self
@@ -140,6 +155,8 @@ class Pier:
         writable: bool = False,
         if_version: int | None = None,
         ttl: float | None = None,
+        ephemeral: bool = False,
+        evictable: bool = False,
         copy: bool | None = None,
         device: Any = None,
     ) -> int:
@@ -148,15 +165,17 @@ class Pier:
         What lies in the daemon's memory already is shared as it is, and the rest is copied once.
         `copy=True` snapshots everything, and `copy=False` raises rather than copy. With
         `if_version` it raises `Conflict` unless the key is at that version, where 0 means absent.
-        The key goes after `ttl` seconds.
+
+        The key goes after `ttl` seconds; if `ephemeral`, at `close()` or the end of this process;
+        and if `evictable`, when its room is needed and nobody holds it.
         """
-        lifetime = nanoseconds(ttl, "ttl")
-        if lifetime == 0:
-            raise InvalidArgument("ttl must be above 0")
+        lifetime = _lifetime(ttl)
         leaves, entries = flatten_with_meta(value, meta)
         views = self._place(leaves, copy, device_name(device))
+        if ephemeral:
+            _ephemeral_owners.add(self._connection)
         return self._connection.put(
-            key, views, entries, writable, if_version, 0 if lifetime == FOREVER else lifetime
+            key, views, entries, writable, if_version, lifetime, ephemeral, evictable
         )
 
     def _place(
@@ -195,6 +214,8 @@ class Pier:
         meta: Mapping[str, str] | None = None,
         writable: bool = False,
         ttl: float | None = None,
+        ephemeral: bool = False,
+        evictable: bool = False,
         copy: bool | None = None,
         device: Any = None,
     ) -> Any:
@@ -210,6 +231,8 @@ class Pier:
                     writable=writable,
                     if_version=0,
                     ttl=ttl,
+                    ephemeral=ephemeral,
+                    evictable=evictable,
                     copy=copy,
                     device=device,
                 )
