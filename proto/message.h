@@ -12,6 +12,7 @@ enum {
     PROTO_VERSION = 1,
     PROTO_HEADER_SIZE = 16,
     PROTO_MAX_HELLO = 4096, /* so that a stranger on the socket is known at once */
+    PROTO_RECALL_SECONDS = 60,
 };
 
 enum {
@@ -108,6 +109,7 @@ enum message_role {
     M(0x0023, PIN,            pin,            ROLE_REQUEST, 0) \
     M(0x0024, LOCATE,         locate,         ROLE_REQUEST, 0) \
     M(0x0025, DELETE_CHANNEL, delete_channel, ROLE_REQUEST, 0) \
+    M(0x0040, RECALL,         recall,         ROLE_REQUEST, 0) \
     M(0x0101, RELEASE,        release,        ROLE_NOTICE,  0) \
     M(0x0102, UNMAPPED,       unmapped,       ROLE_NOTICE,  0) \
     M(0x0103, FORK,           fork,           ROLE_NOTICE,  1) \
@@ -117,6 +119,7 @@ enum message_role {
     M(0x0120, LEAVE,          leave,          ROLE_NOTICE,  0) \
     M(0x0121, GIVE_BACK,      give_back,      ROLE_NOTICE,  0) \
     M(0x0122, DETACH,         detach,         ROLE_NOTICE,  0) \
+    M(0x0140, SESSION,        session,        ROLE_NOTICE,  0) \
     M(0x0201, DONE,           done,           ROLE_REPLY,   0) \
     M(0x0202, FAILED,         failed,         ROLE_REPLY,   0) \
     M(0x0203, WELCOME,        welcome,        ROLE_REPLY,   0) \
@@ -128,6 +131,7 @@ enum message_role {
     M(0x0209, GPU_LIST,       gpu_list,       ROLE_REPLY,   0) \
     M(0x0220, OPENED,         opened,         ROLE_REPLY,   1) \
     M(0x0221, LEASED,         leased,         ROLE_REPLY,   0) \
+    M(0x0240, RECALLED,       recalled,       ROLE_REPLY,   0) \
     M(0x0301, HOST_SEGMENT,   host_segment,   ROLE_EVENT,   1) \
     M(0x0302, CUDA_SEGMENT,   cuda_segment,   ROLE_EVENT,   0) \
     M(0x0303, SEGMENT_GONE,   segment_gone,   ROLE_EVENT,   0) \
@@ -156,7 +160,8 @@ enum message_role {
 #define FIELDS_CANCEL(F)       F(U64, request)
 #define FIELDS_DONE(F)
 #define FIELDS_FAILED(F)       F(U32, status) F(BYTES, text)
-#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features) F(U64, instance) F(U32, flags)
+#define FIELDS_WELCOME(F)      F(U32, version) F(U64, features) F(U64, instance) F(U32, flags) \
+                               F(U64, life)
 #define FIELDS_TENSOR(F)       F(BYTES, descriptor)
 #define FIELDS_STORED(F)       F(U64, version)
 #define FIELDS_RECORD(F)       F(U64, version) F(U32, flags) F(BYTES, record)
@@ -182,6 +187,10 @@ enum message_role {
 #define FIELDS_LEASED(F)         F(U64, block) F(U64, segment) F(U64, base) F(U64, size) \
                                  F(U32, slot) F(U32, lease)
 #define FIELDS_LIFELINE(F)
+
+#define FIELDS_SESSION(F)  F(U64, session)
+#define FIELDS_RECALL(F)   F(U64, session)
+#define FIELDS_RECALLED(F) F(U64, request) F(U64, version)
 
 #define COUNTERS(F)                                                               \
     F(U64, pid) F(U64, clients) F(U64, keys) F(U64, channels) F(U64, blocks)      \

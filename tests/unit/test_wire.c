@@ -183,6 +183,9 @@ START_TEST(every_message_has_its_golden_bytes)
         { MSG_LEASED,
           .leased = { .block = 7, .segment = 2, .base = 256, .size = 48, .slot = 4, .lease = 9 } },
         { .type = MSG_LIFELINE },
+        { MSG_RECALL, .recall.session = 6 },
+        { MSG_SESSION, .session.session = 6 },
+        { MSG_RECALLED, .recalled = { .request = 3, .version = 9 } },
     };
     _Static_assert(ARRAY_SIZE(samples) == 0 MESSAGES(COUNT_ONE), "each message needs a sample");
 
