@@ -28,7 +28,7 @@ static const struct option_spec {
     [OPTION_SLICE] = { "slice", "SLICE", "index the tensor as NumPy does: '1:3,::-1'", 0 },
     [OPTION_PERMUTE] = { "permute", "AXES", "reorder its axes, after --slice: 0,3,1,2", 0 },
     [OPTION_DTYPE] = { "dtype", "DTYPE", "convert to this dtype, such as float16", 0 },
-    [OPTION_DEVICE] = { "device", "DEVICE", "store the tensors on cpu or cuda:N", 0 },
+    [OPTION_DEVICE] = { "device", "DEVICE", "store the tensors on cpu, pinned or cuda:N", 0 },
     [OPTION_WRITABLE] = { "writable", NULL, "let readers write the tensors in place", 0 },
     [OPTION_INTO] = { "into", "SLICE", "write into this slice of DST; '...' is all of it", 0 },
     [OPTION_INTO_NAME] = { "into-name", "TENSOR", "the tensor of DST that --into writes", 0 },

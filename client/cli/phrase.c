@@ -49,6 +49,8 @@ struct phrase phrase_device(const tpier_tensor *tensor)
     DLDevice device = tpier_tensor_device(tensor);
     struct phrase phrase;
 
+    if (device.device_type == kDLCUDAHost)
+        return (struct phrase){ "pinned" };
     if (device.device_type != kDLCUDA)
         return (struct phrase){ "cpu" };
     if (device.device_id < 0)

@@ -142,6 +142,8 @@ tpier_status block_ordinal(const struct block *block, int *ordinal)
 
 uint64_t block_gpu_mask(const struct block *block)
 {
+    if (block->pinned)
+        return segment_is_open(block->segment) ? EVERY_GPU : 0;
     if (!block->on_gpu || (block->segment && !block->segment->writable_address))
         return 0;
     return UINT64_C(1) << (block->segment ? block->segment->ordinal : block->foreign_ordinal);
@@ -152,7 +154,7 @@ tpier_status await_gpus(uint64_t mask)
     struct error failure;
 
     failure.status = TPIER_OK;
-    for (; mask; mask &= mask - 1) {
+    for (mask = gpu_mask_resolve(mask); mask; mask &= mask - 1) {
         struct gpu *gpu;
 
         error_save(&failure, gpu_context(__builtin_ctzll(mask), &gpu) ?: gpu_synchronize(gpu));

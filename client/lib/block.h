@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "client/lib/pinning.h"
 #include "gpu/registry.h"
 #include "proto/record.h"
 #include "util/containers.h"
@@ -26,19 +27,22 @@ struct segment {
     /* Mapped on first use. A GPU has one address, the writable one. Read without the lock. */
     _Atomic uint64_t read_only_address;
     _Atomic uint64_t writable_address;
+    struct pinning pinnings[2]; /* of those two */
 
     RB_HEAD(block_tree, block) blocks; /* by base */
     uint64_t n_blocks;                 /* with those that are draining */
     uint64_t n_borrowers;
-    int64_t idle_since;
-    bool offered;   /* UNMAPPED has been sent */
-    bool withdrawn; /* it is out of the ledger, and goes with its last borrower */
+    int64_t close_at; /* if it is still idle, and open */
+    bool offered;     /* UNMAPPED has been sent */
+    bool retired;     /* it is to be withdrawn, once it has been closed */
+    bool withdrawn;   /* it is out of the ledger, and goes with its last borrower */
 };
 
 struct block {
     atomic_size_t references;
     struct block_address address; /* a foreign block has only a size */
     bool on_gpu;
+    bool pinned;
 
     tpier_connection *connection; /* NULL if it is foreign */
     struct segment *segment;
@@ -72,10 +76,36 @@ static inline bool segment_is_idle(const struct segment *segment)
     return !segment->n_blocks && !segment->n_borrowers;
 }
 
+/* Whether this process's CUDA knows it: a GPU's is open, or a pinned one is registered. */
+static inline bool segment_is_open(const struct segment *segment)
+{
+    if (uuid_is_host(segment->gpu))
+        return segment->pinnings[0].state || segment->pinnings[1].state;
+    return segment->writable_address;
+}
+
+/* Pinned memory will do for whoever asks for the host's. */
+static inline bool segment_is_on(const struct segment *segment, struct uuid place)
+{
+    return uuid_equal(segment->gpu, place) || (uuid_is_pinned(segment->gpu) && uuid_is_host(place));
+}
+
 static inline bool segment_contains(const struct segment *segment,
                                     const struct block_address *address)
 {
     return address->base <= segment->size && address->size <= segment->size - address->base;
+}
+
+static inline void block_note_place(struct block *block)
+{
+    block->on_gpu = !uuid_is_host(block->segment->gpu);
+    block->pinned = uuid_is_pinned(block->segment->gpu);
+}
+
+/* Whether work that is queued on a GPU may come to use it. */
+static inline bool block_serves_gpus(const struct block *block)
+{
+    return block->on_gpu || block->pinned;
 }
 
 /* Whether it has a range of its segment. */
@@ -107,13 +137,16 @@ void block_prefault(const struct block *block);
 /* The ordinal of its GPU in this process. Initialises CUDA. */
 MUST_USE tpier_status block_ordinal(const struct block *block, int *ordinal);
 
-/* A bit for its GPU's ordinal if this process could have queued work on the block, or else 0. */
+/* The GPUs on which this process could have queued work on it, for gpu_mask_resolve(). */
 uint64_t block_gpu_mask(const struct block *block);
 
 /* Waits for this process's work on each GPU in a mask. */
 MUST_USE tpier_status await_gpus(uint64_t mask);
 
 /* The rest need the connection's lock. */
+
+/* Closes one that is idle and open, and may free it. It drops the lock, and may wait for a GPU. */
+void segment_close(tpier_connection *connection, struct segment *segment);
 
 void ledger_init(struct ledger *ledger);
 void ledger_deinit(struct ledger *ledger);

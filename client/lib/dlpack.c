@@ -137,7 +137,7 @@ tpier_status tpier_tensor_borrow(const tpier_tensor *tensor, DLTensor *borrowed)
     int ordinal = 0;
     tpier_status status = tensor->block->on_gpu ? block_ordinal(tensor->block, &ordinal) : TPIER_OK;
     if (!status && info->nbytes)
-        status = tensor_map(tensor, &base);
+        status = tensor_expose(tensor, &base);
     if (status)
         return status;
 

@@ -8,6 +8,13 @@ enum {
     RELEASE_FRAME_BYTES = 32 << 10
 }; /* small enough that the daemon never refuses one */
 
+/*
+ * Reopening a GPU's segment costs milliseconds, but an open one keeps the daemon from freeing it.
+ * Registering a pinned one costs far more, and holds nobody up.
+ */
+#define GPU_LINGER SECOND
+#define PINNED_LINGER (5 * SECOND)
+
 static int compare_segments(const struct segment *a, const struct segment *b)
 {
     return COMPARE(a->id, b->id);
@@ -44,7 +51,7 @@ struct segment *ledger_next_segment(struct ledger *ledger, struct segment *previ
                     : RB_MIN(segment_tree, &ledger->segments);
 }
 
-/* A GPU's segment must not be open. */
+/* It must not be open. */
 static void segment_free(struct segment *segment)
 {
     if (segment->read_only_address)
@@ -52,16 +59,45 @@ static void segment_free(struct segment *segment)
     if (segment->writable_address && uuid_is_host(segment->gpu))
         munmap((void *)(uintptr_t)segment->writable_address, segment->size);
     fd_close(&segment->fd);
+    free(segment->pinnings[0].refusal);
+    free(segment->pinnings[1].refusal);
     free(segment);
 }
 
 /* Loans keep their last segments for their next use, long after the daemon may have freed them. */
 static void withdraw(struct ledger *ledger, struct segment *segment)
 {
+    /* The driver must let go of a mapping before it is unmapped, and only the reaper may ask. */
+    if (uuid_is_pinned(segment->gpu) && segment_is_open(segment)) {
+        segment->retired = true;
+        segment->close_at = 0;
+        reaper_wake(CONTAINER_OF(ledger, tpier_connection, ledger));
+        return;
+    }
     RB_REMOVE(segment_tree, &ledger->segments, segment);
     segment->withdrawn = true;
     if (!segment->n_borrowers)
         segment_free(segment);
+}
+
+void segment_close(tpier_connection *connection, struct segment *segment)
+{
+    if (uuid_is_pinned(segment->gpu)) {
+        segment_unpin(connection, segment);
+        if (segment->retired)
+            withdraw(&connection->ledger, segment);
+        return;
+    }
+
+    const uint64_t address = atomic_exchange(&segment->writable_address, 0);
+    const int ordinal = segment->ordinal;
+    struct gpu *gpu;
+
+    connection_unlock(connection);
+    if (gpu_context(ordinal, &gpu) == TPIER_OK)
+        gpu_memory_unimport(gpu, address);
+    connection_lock(connection);
+    connection->ledger.may_offer = true;
 }
 
 static void drop_idle_segments(struct ledger *ledger)
@@ -112,8 +148,11 @@ tpier_status ledger_add_host_segment(struct ledger *ledger, const struct msg_hos
                                      int fd)
 {
     struct segment *segment;
+    tpier_status status = add_segment(ledger, event->segment, event->size, fd, &segment);
 
-    return add_segment(ledger, event->segment, event->size, fd, &segment);
+    if (!status && event->flags & SEGMENT_PINNED)
+        segment->gpu = UUID_PINNED;
+    return status;
 }
 
 tpier_status ledger_add_cuda_segment(struct ledger *ledger, const struct msg_cuda_segment *event)
@@ -180,9 +219,13 @@ static tpier_status check_not_lost(const struct segment *segment)
 
 static void note_if_idle(struct ledger *ledger, struct segment *segment)
 {
-    if (segment_is_idle(segment) && !uuid_is_host(segment->gpu)) {
-        segment->idle_since = clock_now();
+    if (!segment_is_idle(segment) || segment->retired)
+        return;
+    if (!uuid_is_host(segment->gpu)) {
+        segment->close_at = clock_now() + GPU_LINGER;
         ledger->may_offer = true;
+    } else if (segment_is_open(segment)) {
+        segment->close_at = clock_now() + PINNED_LINGER;
     }
 }
 
@@ -208,7 +251,7 @@ void ledger_return_segment(tpier_connection *connection, struct segment *segment
         return;
     }
     note_if_idle(&connection->ledger, segment);
-    if (!uuid_is_host(segment->gpu))
+    if (!uuid_is_host(segment->gpu) || segment_is_open(segment))
         reaper_wake(connection);
 }
 
@@ -239,10 +282,10 @@ static tpier_status find_or_add_block(tpier_connection *connection,
     *block = (struct block){
         .references = 1,
         .address = *address,
-        .on_gpu = !uuid_is_host(segment->gpu),
         .connection = connection,
         .segment = segment,
     };
+    block_note_place(block);
     TREE_INSERT(block_tree, &segment->blocks, block);
     segment->n_blocks++;
     segment->offered = false; /* the daemon has a hold here, so it has ignored any offer */
@@ -348,9 +391,11 @@ void ledger_after_fork(struct ledger *ledger)
     STAILQ_INIT(&ledger->draining_loans);
     ledger->releases.size = 0;
 
-    RB_FOREACH(segment, segment_tree, &ledger->segments)
+    RB_FOREACH(segment, segment_tree, &ledger->segments) {
         if (!uuid_is_host(segment->gpu))
             segment->writable_address = 0;
+        segment->pinnings[0].state = segment->pinnings[1].state = PINNING_NONE;
+    }
 }
 
 void ledger_resume(struct ledger *ledger, struct buffer *ids)

@@ -48,10 +48,12 @@ tpier_status tpier_device_parse(const char *name, DLDevice *device)
     size_t digits = strspn(number, "0123456789");
     if (strcmp(name, "cpu") == 0)
         *device = (DLDevice){ kDLCPU, 0 };
+    else if (strcmp(name, "pinned") == 0)
+        *device = (DLDevice){ kDLCUDAHost, 0 };
     else if (strcmp(name, "cuda") == 0 || (digits && digits < 10 && !number[digits]))
         *device = (DLDevice){ kDLCUDA, (int)strtol(number, NULL, 10) };
     else
-        return error_set(TPIER_ERR_INVALID, "unknown device %s; use cpu, cuda or cuda:N",
+        return error_set(TPIER_ERR_INVALID, "unknown device %s; use cpu, pinned, cuda or cuda:N",
                          label_quote(name, strlen(name)).text);
     return TPIER_OK;
 }

@@ -4,7 +4,7 @@
 /* In a steady loop the next request comes sooner, so releases cost no system call of their own. */
 #define RELEASE_DELAY (2 * MILLISECOND)
 
-/* Reopening a GPU segment costs milliseconds, but an open one keeps the daemon from freeing it. */
+/* How long the thread stays for more work. */
 #define LINGER SECOND
 
 static void enter_cuda(tpier_connection *connection)
@@ -54,36 +54,27 @@ void reaper_drain(tpier_connection *connection)
         ledger_release(connection, block);
 }
 
-/* Of the GPU segments below a size, the one open without blocks for longest, or NULL. */
+/* Of the idle, open segments, the next to close, or NULL. A size counts only a GPU's below it. */
 static struct segment *longest_idle(struct ledger *ledger, uint64_t below)
 {
     struct segment *longest = NULL;
 
     for (struct segment *segment = ledger_next_segment(ledger, NULL); segment;
          segment = ledger_next_segment(ledger, segment))
-        if (segment_is_idle(segment) && !uuid_is_host(segment->gpu) && segment->writable_address &&
-            segment->size < below && (!longest || segment->idle_since < longest->idle_since))
+        if (segment_is_idle(segment) && segment_is_open(segment) &&
+            (below == UINT64_MAX || (!uuid_is_host(segment->gpu) && segment->size < below)) &&
+            (!longest || segment->close_at < longest->close_at))
             longest = segment;
     return longest;
 }
 
-static void close_idle_segments(tpier_connection *connection, int64_t idle_before, uint64_t below)
+static void close_idle_segments(tpier_connection *connection, int64_t now, uint64_t below)
 {
     struct segment *segment;
 
     enter_cuda(connection);
-    while ((segment = longest_idle(&connection->ledger, below)) &&
-           segment->idle_since <= idle_before) {
-        uint64_t address = atomic_exchange(&segment->writable_address, 0);
-        int ordinal = segment->ordinal;
-        struct gpu *gpu;
-
-        connection_unlock(connection);
-        if (gpu_context(ordinal, &gpu) == TPIER_OK)
-            gpu_memory_unimport(gpu, address);
-        connection_lock(connection);
-        connection->ledger.may_offer = true;
-    }
+    while ((segment = longest_idle(&connection->ledger, below)) && segment->close_at <= now)
+        segment_close(connection, segment);
     leave_cuda(connection);
 }
 
@@ -104,18 +95,18 @@ tpier_status connection_allocate(tpier_connection *connection, struct uuid gpu, 
         make_room(connection, size);
 
     tpier_status status = connection_call(connection, request, expected, handler, context);
-    if (status != TPIER_ERR_FULL || uuid_is_host(gpu))
+    if (status != TPIER_ERR_FULL || uuid_equal(gpu, UUID_HOST))
         return status;
 
-    /* GPU blocks that this process has released may still be waiting for its kernels. */
+    /* Blocks that this process has released may still be waiting for its kernels. */
     return tpier_connection_flush(connection)
                ?: connection_call(connection, request, expected, handler, context);
 }
 
-static void reap(tpier_connection *connection, int64_t idle_before)
+static void reap(tpier_connection *connection, int64_t now)
 {
     reaper_drain(connection);
-    close_idle_segments(connection, idle_before, UINT64_MAX);
+    close_idle_segments(connection, now, UINT64_MAX);
     ledger_queue_notices(connection);
     connection_send(connection);
 }
@@ -142,13 +133,13 @@ static void *run(void *argument)
         reaper->state = REAPER_BUSY;
         sleep_until(connection, clock_now() + RELEASE_DELAY, &reaper->stopping);
         active |= connection_collect_abandoned(connection);
-        reap(connection, clock_now() - LINGER);
+        reap(connection, clock_now());
         if (active || reaper->woken || outbox_pending(&connection->outbox))
             continue;
 
         const struct segment *idle = longest_idle(&connection->ledger, UINT64_MAX);
         reaper->state = REAPER_DOZING;
-        sleep_until(connection, (idle ? idle->idle_since : clock_now()) + LINGER, &reaper->woken);
+        sleep_until(connection, idle ? idle->close_at : clock_now() + LINGER, &reaper->woken);
         if (!reaper->woken && !idle)
             break;
     }

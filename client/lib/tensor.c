@@ -25,6 +25,7 @@ static tpier_tensor *tensor_init(tpier_tensor *tensor, struct block *block, cons
         .read_only = read_only,
         .contiguous = view_is_contiguous(view),
         .shared = block->connection != NULL,
+        .pinned = block->pinned,
     };
     return tensor;
 }
@@ -93,12 +94,18 @@ tpier_status tensor_map(const tpier_tensor *tensor, uint64_t *base)
     return block_map(tensor->block, !tensor->info.read_only, base);
 }
 
+tpier_status tensor_expose(const tpier_tensor *tensor, uint64_t *base)
+{
+    block_pin_if_possible(tensor->block, !tensor->info.read_only);
+    return tensor_map(tensor, base);
+}
+
 tpier_status device_resolve(DLDevice device, struct uuid *gpu)
 {
-    *gpu = (struct uuid){ { 0 } };
+    *gpu = device.device_type == kDLCUDAHost ? UUID_PINNED : UUID_HOST;
     if (device.device_type == kDLCUDA)
         return gpu_uuid_of(device.device_id, gpu);
-    if (device.device_type && device.device_type != kDLCPU)
+    if (device.device_type && device.device_type != kDLCPU && device.device_type != kDLCUDAHost)
         return error_set(TPIER_ERR_UNSUPPORTED,
                          "cannot allocate on DLPack device type %d, only on the CPU and CUDA",
                          (int)device.device_type);
@@ -109,7 +116,7 @@ tpier_status tensor_choose_gpu(const tpier_tensor *tensor, DLDevice asked, struc
 {
     const struct block *block = tensor->block;
 
-    if (asked.device_type || !block->on_gpu)
+    if (asked.device_type || !block_serves_gpus(block))
         return device_resolve(asked, gpu);
     if (!block->segment)
         return gpu_uuid_of(block->foreign_ordinal, gpu);
@@ -237,7 +244,7 @@ tpier_status tpier_tensor_data(const tpier_tensor *tensor, void **data)
         return TPIER_OK;
     }
 
-    tpier_status status = tensor_map(tensor, &base);
+    tpier_status status = tensor_expose(tensor, &base);
     if (!status)
         *data = (void *)(uintptr_t)(base + tensor->info.byte_offset);
     return status;
@@ -248,6 +255,6 @@ DLDevice tpier_tensor_device(const tpier_tensor *tensor)
     int ordinal;
 
     if (!tensor || !tensor->block->on_gpu)
-        return (DLDevice){ kDLCPU, 0 };
+        return (DLDevice){ tensor && tensor->info.pinned ? kDLCUDAHost : kDLCPU, 0 };
     return (DLDevice){ kDLCUDA, block_ordinal(tensor->block, &ordinal) ? -1 : ordinal };
 }

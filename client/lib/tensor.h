@@ -51,6 +51,9 @@ void tensor_get_view(const tpier_tensor *tensor, struct view *view);
 /* The address of its block, in a mapping with the tensor's own protection. */
 MUST_USE tpier_status tensor_map(const tpier_tensor *tensor, uint64_t *base);
 
+/* The same, for an address that may be given to a GPU. */
+MUST_USE tpier_status tensor_expose(const tpier_tensor *tensor, uint64_t *base);
+
 /*
  * Makes a tensor of a descriptor in a reply, with the connection's lock. If only the tensor cannot
  * be made, the hold is given back.

@@ -21,18 +21,20 @@ static void swap_bytes(void *data, const struct stored_tensor *stored)
 
 /* Gives a host tensor that is laid out as the file is. */
 static bool allocate_like(tpier_connection *connection, const struct stored_tensor *stored,
-                          tpier_tensor **tensor)
+                          DLDevice device, tpier_tensor **tensor)
 {
+    const tpier_alloc_options *options =
+        device.device_type == kDLCUDA ? NULL : TPIER_OPTIONS(tpier_alloc_options, .device = device);
     int64_t reversed[TPIER_MAX_DIMS];
     tpier_tensor *transpose;
 
     if (!stored->column_major)
         return succeeded(tpier_tensor_alloc(connection, stored->dtype, stored->ndim, stored->shape,
-                                            NULL, tensor));
+                                            options, tensor));
 
     for (int i = 0; i < stored->ndim; i++)
         reversed[i] = stored->shape[stored->ndim - 1 - i];
-    if (!succeeded(tpier_tensor_alloc(connection, stored->dtype, stored->ndim, reversed, NULL,
+    if (!succeeded(tpier_tensor_alloc(connection, stored->dtype, stored->ndim, reversed, options,
                                       &transpose)))
         return false;
 
@@ -90,7 +92,7 @@ static bool load_tensors(tpier_connection *connection, const struct manifest *ma
         tpier_tensor **tensor = &tensors[i].tensor;
 
         tensors[i].name = stored->name;
-        if (!allocate_like(connection, stored, tensor) || !fill(*tensor, stored, input) ||
+        if (!allocate_like(connection, stored, device, tensor) || !fill(*tensor, stored, input) ||
             (device.device_type == kDLCUDA && !move_to_gpu(connection, device, tensor)))
             return fail_within_tensor(stored->name);
     }

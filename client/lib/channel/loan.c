@@ -25,13 +25,13 @@ TREE_DEFINE(borrowed_tree, block, link, compare_borrowed)
 
 static void return_segment(struct block *block, bool only_on_gpu)
 {
-    if (block->segment && (block->on_gpu || !only_on_gpu)) {
+    if (block->segment && (block_serves_gpus(block) || !only_on_gpu)) {
         ledger_return_segment(block->connection, block->segment);
         block->segment = NULL;
     }
 }
 
-/* A host segment is kept for the next use. A GPU's must be free to close, and to be freed. */
+/* A host segment is kept for the next use. One that GPUs use must be free to close. */
 static void return_segments(struct loan *loan, bool only_on_gpu)
 {
     connection_lock(loan->end->connection);
@@ -161,7 +161,7 @@ static tpier_status borrow_segment(tpier_connection *connection, const struct me
     tpier_status status =
         ledger_borrow_segment(&connection->ledger, block->address.segment, &block->segment);
     if (block->segment)
-        block->on_gpu = !uuid_is_host(block->segment->gpu);
+        block_note_place(block);
     return status;
 }
 
@@ -223,7 +223,7 @@ tpier_status loan_borrow(struct loan *loan, const struct block_address *address,
     }
 
     tpier_status status = block_borrow(next, address, writable);
-    loan->on_gpu |= next->segment && next->on_gpu;
+    loan->on_gpu |= next->segment && block_serves_gpus(next);
     loan->n_blocks += !status;
     *block = next;
     return status;

@@ -19,8 +19,8 @@ struct loan {
     struct end *end;
     struct ring_claim claim; /* a reservation has only the slot */
     uint64_t forks;          /* its connection's count, when it began */
-    bool on_gpu;
-    atomic_bool is_ready; /* its blocks are complete, and other threads may look at them */
+    bool on_gpu;             /* or pinned */
+    atomic_bool is_ready;    /* its blocks are complete, and other threads may look at them */
 
     struct block *blocks;
     size_t n_blocks;

@@ -195,7 +195,7 @@ static tpier_status add_part(struct draft *draft, const tpier_tensor *tensor,
     part->tensor = tensor;
     part->must_copy = options->copy == TPIER_COPY_ALWAYS ||
                       !tpier_connection_shares(end->connection, tensor) ||
-                      !uuid_equal(part->gpu, block->segment->gpu);
+                      !segment_is_on(block->segment, part->gpu);
     draft->has_copies |= part->must_copy;
     if (part->must_copy && options->copy == TPIER_COPY_NEVER && tensor->info.nbytes)
         return error_set(TPIER_ERR_UNSUPPORTED,

@@ -98,9 +98,10 @@ static bool describe(struct loan *loan, Py_buffer *buffer, int flags)
 static bool choose_memory(struct loan *loan, tpier_tensor *tensor, int flags)
 {
     const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    const bool is_pinned = pin(tensor); /* which a stand-in would not be */
     bool copied;
 
-    if (info->read_only && info->nbytes && !asks(flags, PyBUF_STRIDES))
+    if (info->read_only && info->nbytes && !is_pinned && !asks(flags, PyBUF_STRIDES))
         return !failed(shield(tensor, true, &loan->tensor, &copied));
     loan->tensor = tpier_tensor_retain(tensor);
     return true;

@@ -121,6 +121,9 @@ tpier_tensor *view_tensor(PyObject *object);
 PyObject *view_derive(PyObject *source, tpier_tensor *tensor, tpier_status status,
                       tpier_tensor *derived);
 
+/* tpier_tensor_pin() is slow once, so this does it without the GIL before an address is taken. */
+bool pin(const tpier_tensor *tensor);
+
 /* ---- indexing.c */
 
 PyObject *view_subscript(PyObject *self, PyObject *key);

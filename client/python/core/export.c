@@ -227,9 +227,11 @@ static tpier_status choose_export(PyObject *self, tpier_tensor *tensor,
         PyErr_Format(ExportError, "this tensor cannot be exported with copy=False, as %s", need);
         return TPIER_ERR_UNSUPPORTED;
     }
+    /* A stand-in for a pinned tensor would be pageable, and its uploads would block. */
+    const bool is_pinned = !copied && pin(tensor);
     if (copied)
         status = copy_for(self, tensor, request, chosen);
-    else if (info->read_only && info->device_type == kDLCPU && info->nbytes)
+    else if (info->read_only && info->device_type == kDLCPU && info->nbytes && !is_pinned)
         status = shield(tensor, request->copy != COPY_NEVER, chosen, &copied);
     else
         *chosen = tpier_tensor_retain(tensor);

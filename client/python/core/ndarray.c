@@ -75,6 +75,7 @@ static PyObject *array_of(tpier_tensor *tensor, const char *format, PyObject *co
     Py_ssize_t strides[TPIER_MAX_DIMS];
     void *data = NULL;
 
+    pin(tensor);
     if (failed(tpier_tensor_data(tensor, &data)))
         return NULL;
     layout_in_bytes(info, shape, strides);

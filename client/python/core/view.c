@@ -228,6 +228,25 @@ static PyObject *device_name(DLDevice device)
     return PyUnicode_FromFormat(device.device_id < 0 ? "cuda" : "cuda:%d", device.device_id);
 }
 
+bool pin(const tpier_tensor *tensor)
+{
+    tpier_status status = TPIER_ERR_UNSUPPORTED;
+
+    if (tpier_tensor_describe(tensor)->pinned)
+        WITHOUT_GIL(status, tpier_tensor_pin(tensor));
+    return !status;
+}
+
+static PyObject *is_pinned(PyObject *self, PyObject *unused)
+{
+    tpier_tensor *tensor = view_tensor(self);
+    PyObject *answer = tensor ? PyBool_FromLong(pin(tensor)) : NULL;
+
+    (void)unused;
+    tpier_tensor_release(tensor);
+    return answer;
+}
+
 static PyObject *data_pointer(const tpier_tensor *tensor)
 {
     void *data = NULL;
@@ -267,7 +286,7 @@ static PyObject *property_of(const tpier_tensor *tensor, enum property property)
     case DTYPE:
         return PyUnicode_FromString(tpier_dtype_format(info->dtype, name));
     case DEVICE:
-        return device_name(device_of(tensor));
+        return info->pinned ? PyUnicode_FromString("pinned") : device_name(device_of(tensor));
     case BYTE_OFFSET:
         return PyLong_FromUnsignedLongLong(info->byte_offset);
     case DATA_PTR:
@@ -347,6 +366,9 @@ static PyMethodDef methods[] = {
       "Lets go of the memory now. Views and exports made earlier keep it." },
     { "numpy", view_numpy, METH_NOARGS,
       "An array of the same memory, read-only if this is. bfloat16 and FP8 need ml_dtypes." },
+    { "is_pinned", is_pinned, METH_NOARGS,
+      "Whether it is on the \"pinned\" device, and this process has a CUDA context that sees it "
+      "so." },
     { "__dlpack__", METHOD(view_dlpack), METH_FASTCALL | METH_KEYWORDS, NULL },
     { "__dlpack_device__", dlpack_device, METH_NOARGS, NULL },
     { "_permute", permute, METH_O, NULL },

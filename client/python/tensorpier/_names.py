@@ -78,7 +78,7 @@ def device_name(device: Any) -> str | None:
     if device is None:
         return None
     if not isinstance(device, str) and not is_from(device, "torch", "device"):
-        raise WrongType(f"a device is 'cpu', 'cuda:N' or PyTorch's, and not {device!r}")
+        raise WrongType(f"a device is 'cpu', 'pinned', 'cuda:N' or PyTorch's, and not {device!r}")
     return "cuda:0" if str(device) == "cuda" else str(device)
 
 

@@ -118,7 +118,8 @@ class Pier:
 
     def devices(self) -> list[str]:
         """Where this process can have the daemon allocate. If there is a GPU, this starts CUDA."""
-        return ["cpu", *(f"cuda:{n}" for n in sorted(self._connection.gpus()) if n >= 0)]
+        gpus = sorted(n for n in self._connection.gpus() if n >= 0)
+        return ["cpu", "pinned", *(f"cuda:{n}" for n in gpus)]
 
     def copy(self, dst: Any, src: Any, *, scale: Any = None, shift: Any = None) -> None:
         """`dst[...] = src * scale + shift`, broadcasting and converting, in one pass.

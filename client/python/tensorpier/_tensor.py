@@ -151,5 +151,7 @@ class Tensor(_core.View):
 
 
 def is_on(view: _core.View, device: str | None) -> bool:
-    """None is any device. Asking about the host never starts CUDA."""
+    """None is any device, and "cpu" includes "pinned". Asking about the host never starts CUDA."""
+    if device == "pinned":
+        return view._on_host and view.device == device
     return device is None or (view._on_host if device == "cpu" else view.device == device)

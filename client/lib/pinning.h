@@ -1,0 +1,35 @@
+/*
+ * Registering pinned segments with this process's CUDA. It is done when an address is given out in
+ * a process that has a context, since only then can a GPU use it: one that never starts CUDA pays
+ * nothing. Each mapping is registered whole, and stays so until its segment has been idle a while.
+ */
+#pragma once
+
+#include "util/error.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <tpier.h>
+
+struct block;
+struct segment;
+
+/* Of one mapping. It changes under the connection's lock. All zeros is pageable. */
+struct pinning {
+    _Atomic enum {
+        PINNING_NONE,
+        PINNING_CHANGING, /* some thread is in the driver, without the lock */
+        PINNING_DONE,
+    } state;
+    struct gpu *gpu;
+    char *refusal; /* a driver that has said no is not asked again: failing is slow too */
+};
+
+/* Maps a pinned block, and registers that mapping unless it is already. Without the lock. */
+MUST_USE tpier_status block_pin(const struct block *block, bool writable);
+
+/* For any block whose address is about to be given out. One that stays pageable is only slower. */
+void block_pin_if_possible(const struct block *block, bool writable);
+
+/* For an idle segment, with the lock, which it drops meanwhile. It may wait for the GPU. */
+void segment_unpin(tpier_connection *connection, struct segment *segment);
