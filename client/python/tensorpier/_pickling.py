@@ -49,7 +49,7 @@ def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
     lifetime = _handle_lifetime()
 
     def publish(connection: _core.Connection) -> int:
-        return connection.put(key, {"": tensor}, {}, not tensor.readonly, 0, lifetime)
+        return connection.put(key, {"": tensor}, {}, not tensor.readonly, 0, lifetime, False, False)
 
     try:
         socket = tensor._connection.socket
