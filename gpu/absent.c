@@ -35,9 +35,44 @@ void gpu_close(struct gpu *gpu)
 {
 }
 
+bool gpu_shows_capture(struct gpu *gpu)
+{
+    return false;
+}
+
 tpier_status gpu_synchronize(struct gpu *gpu)
 {
     return absent();
+}
+
+tpier_status gpu_mark_new(struct gpu *gpu, struct gpu_mark **mark)
+{
+    return absent();
+}
+
+tpier_status gpu_mark_await(struct gpu *gpu, struct gpu_mark *mark)
+{
+    return absent();
+}
+
+tpier_status gpu_await_stream(void *stream)
+{
+    return absent();
+}
+
+tpier_status gpu_await_default_stream(struct gpu *gpu, void *legacy_or_per_thread)
+{
+    return absent();
+}
+
+tpier_status gpu_locate(uint64_t address, int *ordinal)
+{
+    return absent();
+}
+
+bool gpu_has_stream(const struct gpu *gpu, void *stream)
+{
+    return false;
 }
 
 tpier_status gpu_memory_alloc(struct gpu *gpu, uint64_t size, uint64_t *address)

@@ -1,8 +1,8 @@
-/* gpu.h on the CUDA driver. */
-#include "gpu/driver.h"
-#include "gpu/gpu.h"
+/* gpu.h on the CUDA driver, but for what waits.c has. */
+#include "gpu/context.h"
 #include "util/system.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -12,39 +12,11 @@
 _Static_assert(sizeof(struct gpu_handle) == sizeof(CUipcMemHandle), "handles travel as they are");
 _Static_assert(sizeof(struct uuid) == sizeof(CUuuid), "UUIDs travel as they are");
 
-struct gpu {
-    CUdevice device;
-    CUcontext context;
-};
-
 struct gpu_stream {
     struct gpu *gpu;
     CUstream stream;
     CUevent finished;
 };
-
-static tpier_status enter(const struct gpu *gpu)
-{
-    tpier_status status = driver_load();
-
-    if (status)
-        return status;
-    return driver_check(cuda_driver.CtxPushCurrent(gpu->context), "cannot use the GPU's context");
-}
-
-static CUresult leave(CUresult result)
-{
-    CUcontext popped;
-
-    cuda_driver.CtxPopCurrent(&popped);
-    return result;
-}
-
-/* Evaluates `call` with the GPU's context current, and gives a status. */
-#define IN_CONTEXT(gpu, call, doing) (enter(gpu) ?: driver_check(leave(call), doing))
-
-/* For destructors: a failure means that the context is lost, and what it held with it. */
-#define IN_CONTEXT_QUIETLY(gpu, call) ((void)(enter(gpu) || leave(call)))
 
 tpier_status gpu_count(int *count)
 {
@@ -132,9 +104,24 @@ void gpu_close(struct gpu *gpu)
     free(gpu);
 }
 
-tpier_status gpu_synchronize(struct gpu *gpu)
+tpier_status gpu_locate(uint64_t address, int *ordinal)
 {
-    return IN_CONTEXT(gpu, cuda_driver.CtxSynchronize(), "this process's GPU work failed");
+    CUpointer_attribute asked[] = { CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL };
+    unsigned type = 0;
+    int device = 0;
+    void *answers[] = { &type, &device };
+    tpier_status status = driver_load()
+                              ?: driver_check(cuda_driver.PointerGetAttributes(
+                                                  ARRAY_SIZE(asked), asked, answers, address),
+                                              "cannot ask where an address lies");
+
+    if (status)
+        return status;
+    if (!type)
+        return error_set(TPIER_ERR_INVALID, "CUDA knows no memory at %#" PRIx64, address);
+    *ordinal = type == CU_MEMORYTYPE_HOST ? -1 : device;
+    return TPIER_OK;
 }
 
 tpier_status gpu_memory_alloc(struct gpu *gpu, uint64_t size, uint64_t *address)

@@ -216,6 +216,10 @@ tpier_status driver_check(CUresult result, const char *doing)
 
     if (result == CUDA_SUCCESS)
         return TPIER_OK;
+    if (result >= CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED && result <= CUDA_ERROR_CAPTURED_EVENT)
+        return error_set(TPIER_ERR_UNSUPPORTED,
+                         "a CUDA graph is being captured, which rules out this wait for the GPU; "
+                         "make this call after the capture, and hold a capture guard during it");
 
     tpier_status status = result == CUDA_ERROR_OUT_OF_MEMORY ? TPIER_ERR_FULL : TPIER_ERR_DEVICE;
     if (cuda_driver.GetErrorName(result, &name) || cuda_driver.GetErrorString(result, &meaning))

@@ -3,8 +3,9 @@
  * the Toolkit. The driver is loaded on first use.
  *
  * A `struct gpu` is the device's primary context, which frameworks share. Every call makes it
- * current and then restores the caller's, so any thread may call. Device addresses are integers:
- * the host must never dereference one.
+ * current and then restores the caller's, so any thread may call. It does the same with the
+ * thread's capture mode, so that only calls that wait for a whole context can invalidate a graph
+ * capture. Device addresses are integers: the host must never dereference one.
  */
 #pragma once
 
@@ -27,6 +28,7 @@ struct gpu_info {
 };
 
 struct gpu;
+struct gpu_mark;
 struct gpu_stream;
 struct gpu_module;
 struct gpu_kernel;
@@ -42,8 +44,29 @@ uint64_t gpu_active_mask(void);
 MUST_USE tpier_status gpu_open(int ordinal, struct gpu **gpu);
 void gpu_close(struct gpu *gpu);
 
-/* Waits for all of this process's work on the device. */
+/* Whether a blocking stream is being captured. CUDA has no way to ask about the other kind. */
+bool gpu_shows_capture(struct gpu *gpu);
+
+/*
+ * Waits for all of this process's work on the device. During a capture it fails with
+ * TPIER_ERR_UNSUPPORTED, and invalidates the capture unless it shows.
+ */
 MUST_USE tpier_status gpu_synchronize(struct gpu *gpu);
+
+/*
+ * The same in two steps, of which the second sleeps and is harmless to captures. It frees the mark,
+ * which is left NULL if there is nothing to wait for.
+ */
+MUST_USE tpier_status gpu_mark_new(struct gpu *gpu, struct gpu_mark **mark);
+MUST_USE tpier_status gpu_mark_await(struct gpu *gpu, struct gpu_mark *mark);
+
+/* A program's own streams. One that is being captured is TPIER_ERR_UNSUPPORTED, and unharmed. */
+MUST_USE tpier_status gpu_await_stream(void *stream);
+MUST_USE tpier_status gpu_await_default_stream(struct gpu *gpu, void *legacy_or_per_thread);
+bool gpu_has_stream(const struct gpu *gpu, void *stream);
+
+/* The ordinal of the GPU whose memory has an address, or -1 if it is the host's. */
+MUST_USE tpier_status gpu_locate(uint64_t address, int *ordinal);
 
 /* Exhausted device memory is TPIER_ERR_FULL. */
 MUST_USE tpier_status gpu_memory_alloc(struct gpu *gpu, uint64_t size, uint64_t *address);

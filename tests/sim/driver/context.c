@@ -160,7 +160,8 @@ CUresult sim_CtxSetCurrent(CUcontext context)
 
 CUresult sim_CtxSynchronize(void)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
-    queue_wait_for_context(context_current());
+    SIM_ENTER(NEEDS_NO_CAPTURE);
+    if (!settings_skips("cuCtxSynchronize"))
+        queue_wait_for_context(context_current());
     return sticky_fault;
 }

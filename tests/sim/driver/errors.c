@@ -28,6 +28,11 @@ static const struct result {
     RESULT(CUDA_ERROR_MISALIGNED_ADDRESS, "a kernel used a misaligned address"),
     RESULT(CUDA_ERROR_NOT_PERMITTED, "a host function called the driver"),
     RESULT(CUDA_ERROR_NOT_SUPPORTED, "the simulator does not do that"),
+    RESULT(CUDA_ERROR_ILLEGAL_STATE, "the stream is, or is not, being captured"),
+    RESULT(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a capture forbids that"),
+    RESULT(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "the capture has been invalidated"),
+    RESULT(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "a blocking stream is being captured"),
+    RESULT(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "another thread began the capture"),
 };
 
 static struct result describe(CUresult code)

@@ -95,7 +95,7 @@ static int open_and_lock(const struct handle *handle)
 
 CUresult sim_IpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle exported, unsigned flags)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
 
     struct handle handle;
     memcpy(&handle, &exported, sizeof handle);
@@ -121,7 +121,7 @@ CUresult sim_IpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle exported, uns
 
 CUresult sim_IpcCloseMemHandle(CUdeviceptr address)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_NO_CAPTURE);
 
     struct allocation *import = allocation_starting_at(address, ALLOCATION_IMPORTED);
     if (!import)

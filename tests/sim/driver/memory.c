@@ -164,7 +164,7 @@ static void make_dirty(uint8_t *bytes, uint64_t size)
 
 CUresult sim_MemAlloc(CUdeviceptr *address, size_t size)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
     if (!size)
         return CUDA_ERROR_INVALID_VALUE;
     if (size > settings.memory - context_current()->allocated)
@@ -183,7 +183,7 @@ CUresult sim_MemAlloc(CUdeviceptr *address, size_t size)
 
 CUresult sim_MemFree(CUdeviceptr address)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
     if (!address)
         return CUDA_SUCCESS;
 
@@ -205,7 +205,7 @@ CUresult sim_MemGetInfo(size_t *available, size_t *total)
 
 CUresult sim_MemHostAlloc(void **memory, size_t size, unsigned flags)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
     if (!size)
         return CUDA_ERROR_INVALID_VALUE;
     if (flags & ~(unsigned)CU_MEMHOSTALLOC_PORTABLE)
@@ -223,7 +223,7 @@ CUresult sim_MemHostAlloc(void **memory, size_t size, unsigned flags)
 
 CUresult sim_MemFreeHost(void *memory)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
 
     struct allocation *allocation = allocation_starting_at((uintptr_t)memory, ALLOCATION_PINNED);
     if (!allocation)

@@ -2,8 +2,8 @@
 add_languages('cpp', native: false)
 
 sim_sources = files(
-  'context.c', 'device.c', 'errors.c', 'event.c', 'fiber.c', 'fiber_switch.S', 'grid.c', 'ipc.c',
-  'lookup.c', 'memory.c', 'module.c', 'queue.c', 'registration.c',
+  'capture.c', 'context.c', 'device.c', 'errors.c', 'event.c', 'fiber.c', 'fiber_switch.S',
+  'grid.c', 'ipc.c', 'lookup.c', 'memory.c', 'module.c', 'pointer.c', 'queue.c', 'registration.c',
   'settings.c', 'sim.c', 'stream.c', 'transfer.c',
 )
 sim_kernels = files('kernels.cpp')

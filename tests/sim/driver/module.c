@@ -54,7 +54,7 @@ static bool is_fatbin(const void *image)
 
 CUresult sim_ModuleLoadData(CUmodule *module, const void *image)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
     if (!image)
         return CUDA_ERROR_INVALID_VALUE;
     if (!is_fatbin(image))

@@ -46,7 +46,7 @@ bool queue_has(work_ticket ticket)
     return false;
 }
 
-static bool context_is_busy(CUcontext context, work_ticket up_to)
+bool queue_has_work_up_to(CUcontext context, work_ticket up_to)
 {
     const struct work *work;
 
@@ -58,7 +58,12 @@ static bool context_is_busy(CUcontext context, work_ticket up_to)
 
 bool queue_has_work_of(CUcontext context)
 {
-    return context_is_busy(context, last_ticket);
+    return queue_has_work_up_to(context, last_ticket);
+}
+
+work_ticket queue_last_ticket(void)
+{
+    return last_ticket;
 }
 
 bool queue_uses(const struct resource *resource)
@@ -104,14 +109,17 @@ void queue_wait_for(work_ticket ticket)
 
 void queue_wait_for_turn(const struct work *work)
 {
-    while (stream_is_held_up(work->stream, work->ticket - 1))
+    while (stream_is_held_up(work->stream, work->ticket - 1) || queue_has(work->after))
         sim_wait(&work_finished);
 }
 
 void queue_wait_for_context(CUcontext context)
 {
-    work_ticket up_to = last_ticket;
+    queue_wait_up_to(context, last_ticket);
+}
 
-    while (context_is_busy(context, up_to))
+void queue_wait_up_to(CUcontext context, work_ticket up_to)
+{
+    while (queue_has_work_up_to(context, up_to))
         sim_wait(&work_finished);
 }

@@ -12,6 +12,7 @@ struct work {
      */
     CUresult (*run)(struct work *work);
     const struct resource *uses[3]; /* what must outlive it */
+    work_ticket after;              /* of another stream's, which must finish first; or 0 */
 
     TAILQ_ENTRY(work) link;
     CUstream stream;
@@ -29,6 +30,8 @@ struct work *queue_first_of(CUstream stream);
 
 bool queue_has(work_ticket ticket);
 bool queue_has_work_of(CUcontext context);
+bool queue_has_work_up_to(CUcontext context, work_ticket up_to);
+work_ticket queue_last_ticket(void);
 bool queue_uses(const struct resource *resource);
 
 /* Whether work added to the stream now would have to wait. */
@@ -38,3 +41,4 @@ bool queue_holds_up(CUstream stream);
 void queue_wait_for(work_ticket ticket);
 void queue_wait_for_turn(const struct work *work);
 void queue_wait_for_context(CUcontext context);
+void queue_wait_up_to(CUcontext context, work_ticket up_to);

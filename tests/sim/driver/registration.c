@@ -39,7 +39,7 @@ static uint8_t *alias_of(void *memory, size_t size)
 
 CUresult sim_MemHostRegister(void *memory, size_t size, unsigned flags)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_SAFETY);
 
     const unsigned known =
         CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_READ_ONLY;
@@ -66,7 +66,7 @@ CUresult sim_MemHostRegister(void *memory, size_t size, unsigned flags)
 
 CUresult sim_MemHostUnregister(void *memory)
 {
-    SIM_ENTER(NEEDS_CONTEXT);
+    SIM_ENTER(NEEDS_NO_CAPTURE);
 
     struct allocation *allocation = allocation_holding((uintptr_t)memory);
     if (!allocation || allocation->kind != ALLOCATION_REGISTERED)

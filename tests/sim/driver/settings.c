@@ -70,6 +70,32 @@ static int parse_visible(const char *list, long installed)
     }
 }
 
+static const char *read_skipped_call(void)
+{
+    static const char *const calls[] = {
+        "cuCtxRecordEvent",
+        "cuCtxSynchronize",
+        "cuEventSynchronize",
+        "cuStreamIsCapturing",
+        "cuStreamSynchronize",
+        "cuStreamWaitEvent",
+        "cuThreadExchangeStreamCaptureMode",
+    };
+    const char *text = getenv("TPIER_SIM_SKIP");
+
+    for (size_t i = 0; text && i < ARRAY_SIZE(calls); i++)
+        if (strcmp(text, calls[i]) == 0)
+            return calls[i];
+    if (text)
+        sim_abort("TPIER_SIM_SKIP=%s is not a call that can be skipped", text);
+    return NULL;
+}
+
+bool settings_skips(const char *call)
+{
+    return settings.skipped_call && strcmp(call, settings.skipped_call) == 0;
+}
+
 void settings_read(void)
 {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -83,6 +109,7 @@ void settings_read(void)
     settings.failing_launch = read_number("TPIER_SIM_FAIL_LAUNCH", 0, UINT32_MAX);
     settings.registration = (enum registration_support)read_number(
         "TPIER_SIM_REGISTRATION", REGISTRATION_FULL, REGISTRATION_FULL);
+    settings.skipped_call = read_skipped_call();
 }
 
 int settings_driver_version(void)

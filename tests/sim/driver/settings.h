@@ -1,6 +1,7 @@
 /* The simulated machine, as the environment describes it at cuInit. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
@@ -20,11 +21,15 @@ struct settings {
     int64_t delay;            /* nanoseconds from queueing work to running it */
     uint64_t failing_launch;  /* counts from 1; 0 is none */
     enum registration_support registration;
+    const char *skipped_call; /* or NULL */
 };
 
 extern struct settings settings;
 
 void settings_read(void);
+
+/* Whether a call is to succeed without its effect, so that tests can show that they need it. */
+bool settings_skips(const char *call);
 
 /* It is known before cuInit. */
 int settings_driver_version(void);

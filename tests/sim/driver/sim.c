@@ -1,6 +1,6 @@
 #include "tests/sim/driver/sim.h"
 
-#include "tests/sim/driver/context.h"
+#include "tests/sim/driver/capture.h"
 #include "tests/sim/driver/settings.h"
 #include "tests/sim/driver/stream.h"
 
@@ -44,7 +44,13 @@ static CUresult check(enum precondition precondition)
 {
     if (precondition >= NEEDS_NO_FAULT && sticky_fault)
         return sticky_fault;
-    return precondition >= NEEDS_CONTEXT ? context_check_current() : CUDA_SUCCESS;
+
+    CUresult result = precondition >= NEEDS_CONTEXT ? context_check_current() : CUDA_SUCCESS;
+    if (!result && precondition >= NEEDS_NO_CAPTURE)
+        result = capture_check_context_call(context_current());
+    if (!result && precondition >= NEEDS_SAFETY)
+        result = capture_check_unsafe_call();
+    return result;
 }
 
 CUresult sim_enter(enum precondition precondition)

@@ -20,6 +20,8 @@ enum precondition {
     NEEDS_INIT,
     NEEDS_NO_FAULT,
     NEEDS_CONTEXT,
+    NEEDS_SAFETY,     /* it is "potentially unsafe" during a capture */
+    NEEDS_NO_CAPTURE, /* in the context, all of whose work it may wait for */
 };
 
 /* Returns from the call unless its precondition holds, and keeps the lock until it does return. */

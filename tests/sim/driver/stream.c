@@ -1,5 +1,7 @@
 #include "tests/sim/driver/stream.h"
 
+#include "tests/sim/driver/capture.h"
+#include "tests/sim/driver/settings.h"
 #include "util/system.h"
 
 #include <stdlib.h>
@@ -72,6 +74,7 @@ static void destroy_stream(struct resource *resource)
 {
     CUstream stream = CONTAINER_OF(resource, struct CUstream_st, resource);
 
+    capture_abandon(stream);
     stream->destroyed = true;
     pthread_cond_signal(&stream->changed);
 }
@@ -92,17 +95,37 @@ CUstream stream_new(CUcontext context, enum stream_kind kind)
     return stream;
 }
 
-CUresult stream_resolve(CUstream *stream)
+static CUstream per_thread_stream(CUcontext context)
 {
-    if (*stream == CU_STREAM_PER_THREAD)
-        return CUDA_ERROR_NOT_SUPPORTED;
-    if (*stream && *stream != CU_STREAM_LEGACY)
+    static uint64_t last_thread;
+    static _Thread_local uint64_t this_thread;
+    CUstream stream = NULL;
+
+    if (!this_thread)
+        this_thread = ++last_thread;
+    while ((stream = resource_next(stream, &stream_type)))
+        if (stream->resource.context == context && stream->default_of == this_thread)
+            return stream;
+    stream = stream_new(context, STREAM_BLOCKING);
+    stream->default_of = this_thread;
+    return stream;
+}
+
+CUresult stream_find(CUstream *stream)
+{
+    if (*stream && *stream != CU_STREAM_LEGACY && *stream != CU_STREAM_PER_THREAD)
         return resource_exists(*stream, &stream_type) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 
     CUresult result = context_check_current();
     if (!result)
-        *stream = context_current()->legacy_stream;
+        *stream = *stream == CU_STREAM_PER_THREAD ? per_thread_stream(context_current())
+                                                  : context_current()->legacy_stream;
     return result;
+}
+
+CUresult stream_resolve(CUstream *stream)
+{
+    return stream_find(stream) ?: capture_check_stream_use(*stream);
 }
 
 CUresult stream_resolve_current(CUstream *stream)
@@ -116,6 +139,11 @@ CUresult stream_resolve_current(CUstream *stream)
 
 work_ticket stream_submit(CUstream stream, struct work *work)
 {
+    if (stream->capture) {
+        stream->capture->n_nodes++;
+        free(work);
+        return 0;
+    }
     pthread_cond_signal(&stream->changed);
     return queue_add(work, stream);
 }
@@ -143,11 +171,21 @@ CUresult sim_StreamDestroy(CUstream stream)
     return CUDA_SUCCESS;
 }
 
+CUresult sim_StreamGetCtx(CUstream stream, CUcontext *context)
+{
+    SIM_ENTER(NEEDS_INIT);
+
+    CUresult result = stream_find(&stream);
+    if (!result)
+        *context = stream->resource.context;
+    return result;
+}
+
 CUresult sim_StreamQuery(CUstream stream)
 {
     SIM_ENTER(NEEDS_NO_FAULT);
 
-    CUresult result = stream_resolve(&stream);
+    CUresult result = stream_resolve(&stream) ?: capture_check_stream_wait(stream);
     if (result)
         return result;
 
@@ -160,8 +198,8 @@ CUresult sim_StreamSynchronize(CUstream stream)
 {
     SIM_ENTER(NEEDS_NO_FAULT);
 
-    CUresult result = stream_resolve(&stream);
-    if (result)
+    CUresult result = stream_resolve(&stream) ?: capture_check_stream_wait(stream);
+    if (result || settings_skips("cuStreamSynchronize"))
         return result;
     queue_wait_for(stream_mark(stream));
     return sticky_fault;

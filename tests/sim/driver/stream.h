@@ -12,19 +12,24 @@ enum stream_kind {
 struct CUstream_st {
     struct resource resource;
     enum stream_kind kind;
-    bool destroyed; /* its thread finishes the work, and then frees it */
+    uint64_t default_of;     /* the thread whose default stream it is, or 0 */
+    struct capture *capture; /* or NULL */
+    bool destroyed;          /* its thread finishes the work, and then frees it */
     pthread_cond_t changed;
 };
 
 CUstream stream_new(CUcontext context, enum stream_kind kind);
 
-/* Checks a caller's handle, and replaces those that stand for the legacy stream. */
+/* Checks a caller's handle, and replaces those that stand for a default stream. */
+CUresult stream_find(CUstream *stream);
+
+/* The same, for a stream that is about to be used, which a capture may forbid. */
 CUresult stream_resolve(CUstream *stream);
 
 /* The same, for a stream that must be the current context's. */
 CUresult stream_resolve_current(CUstream *stream);
 
-/* Takes ownership of the work. */
+/* Takes ownership of the work. If it is captured, its ticket counts as finished. */
 work_ticket stream_submit(CUstream stream, struct work *work);
 
 /* The ticket finishes once everything before it in the stream has. */
