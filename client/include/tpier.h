@@ -49,6 +49,7 @@ typedef struct tpier_record tpier_record; /* immutable: named tensors, and metad
 typedef struct tpier_job tpier_job;       /* copies under way */
 typedef struct tpier_sender tpier_sender;
 typedef struct tpier_receiver tpier_receiver;
+typedef struct tpier_capture_guard tpier_capture_guard;
 
 /* The library's version, such as "0.1.0". */
 TPIER_API const char *tpier_version(void);
@@ -70,6 +71,40 @@ TPIER_API const char *tpier_dtype_format(DLDataType dtype, char name[TPIER_DTYPE
  * CUDA_VISIBLE_DEVICES.
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_device_parse(const char *name, DLDevice *device);
+
+/*
+ * Asks CUDA where an address lies, for memory that comes without a device: on a GPU, or else, if it
+ * is page-locked, on kDLCPU. Any other address gives TPIER_ERR_INVALID. This initialises CUDA.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_device_locate(const void *address, DLDevice *device);
+
+/* ---- Ordering on GPUs --------------------------------------------------------------------- */
+
+/*
+ * What you get is finished, and safe on any stream. In turn, a call that publishes or copies first
+ * waits for this process's own work. Its `stream` option says for which:
+ *
+ * - NULL: all work on each GPU that has, or may be using, the memory.
+ * - A cudaStream_t or CUstream: that stream's, and all work on any other GPU that is involved.
+ * - One of the values below. A default stream is that of each GPU that is involved.
+ *
+ * A stream that is being captured gives TPIER_ERR_UNSUPPORTED. No timeout covers these waits.
+ * Releasing needs no wait: memory is reused only once the work queued before has finished.
+ */
+#define TPIER_STREAM_LEGACY ((void *)1)
+#define TPIER_STREAM_PER_THREAD ((void *)2)
+#define TPIER_STREAM_NONE ((void *)-1) /* the work is known to have finished */
+
+/*
+ * Hold a guard while you capture a CUDA graph, which any wait for all of a GPU's work would
+ * invalidate. While the process has one, the GPU and pinned memory that it releases stays held,
+ * even through a flush. A call that must make such a wait fails with TPIER_ERR_UNSUPPORTED on the
+ * thread that made the guard, and on any other it first waits for the guard's release.
+ *
+ * Making a guard waits for such calls that are under way. It never initialises CUDA.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_capture_guard_new(tpier_capture_guard **guard);
+TPIER_API void tpier_capture_guard_release(tpier_capture_guard *guard);
 
 /* ---- Connections -------------------------------------------------------------------------- */
 
@@ -303,13 +338,13 @@ typedef struct tpier_copy_options {
     size_t size;
     tpier_term scale;
     tpier_term shift;
+    void *stream; /* see "Ordering on GPUs" */
 } tpier_copy_options;
 
 /*
  * `dst[...] = src`, finished when it returns. It broadcasts, and converts among bool, the integers,
  * float16, bfloat16, float32 and float64. Views that overlap give the result of reading all of
  * `src` first. The daemon runs it if both lie in its memory, and otherwise this process does.
- * This process's earlier work on the GPUs involved is waited for first.
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
                                                         const tpier_copy_options *options);
@@ -351,6 +386,7 @@ typedef struct tpier_clone_options {
     DLDataType dtype; /* default: the source's */
     tpier_term scale; /* as in tpier_copy_options */
     tpier_term shift;
+    void *stream;
 } tpier_clone_options;
 
 /* Copies any tensor into a new, writable, row-major one in the daemon's memory. */
@@ -402,6 +438,7 @@ typedef struct tpier_put_options {
     int64_t ttl;         /* the key goes this long after the put; default: never */
     bool ephemeral;      /* the key goes when this connection is closed, or its process ends */
     bool evictable;      /* the key may go, while nobody holds it, to make room */
+    void *stream;        /* see "Ordering on GPUs" */
 } tpier_put_options;
 
 /*
@@ -512,6 +549,7 @@ typedef struct tpier_send_options {
         TPIER_COPY_ALWAYS,
         TPIER_COPY_NEVER, /* fail with TPIER_ERR_UNSUPPORTED instead */
     } copy;
+    void *stream; /* see "Ordering on GPUs" */
 } tpier_send_options;
 
 /*
@@ -592,6 +630,7 @@ typedef struct tpier_import_options {
     void (*deleter)(void *context); /* called once, on any thread, when the memory is not needed */
     void *context;
     bool read_only;
+    void *stream; /* still has work on the memory, and is waited for; default: none */
 } tpier_import_options;
 
 /*

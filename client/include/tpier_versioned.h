@@ -39,7 +39,7 @@ tpier_tensor_import_versioned(DLManagedTensorVersioned *source, tpier_tensor **t
             "sub-byte values padded to a byte are not supported; pass them as uint8");
 
     tpier_import_options options = { sizeof options, tpier_delete_imported_, source,
-                                     (source->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 };
+                                     (source->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0, NULL };
     return tpier_tensor_import(&source->dl_tensor, &options, tensor);
 }
 

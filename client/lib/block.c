@@ -148,16 +148,3 @@ uint64_t block_gpu_mask(const struct block *block)
         return 0;
     return UINT64_C(1) << (block->segment ? block->segment->ordinal : block->foreign_ordinal);
 }
-
-tpier_status await_gpus(uint64_t mask)
-{
-    struct error failure;
-
-    failure.status = TPIER_OK;
-    for (mask = gpu_mask_resolve(mask); mask; mask &= mask - 1) {
-        struct gpu *gpu;
-
-        error_save(&failure, gpu_context(__builtin_ctzll(mask), &gpu) ?: gpu_synchronize(gpu));
-    }
-    return error_restore(&failure);
-}

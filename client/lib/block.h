@@ -140,9 +140,6 @@ MUST_USE tpier_status block_ordinal(const struct block *block, int *ordinal);
 /* The GPUs on which this process could have queued work on it, for gpu_mask_resolve(). */
 uint64_t block_gpu_mask(const struct block *block);
 
-/* Waits for this process's work on each GPU in a mask. */
-MUST_USE tpier_status await_gpus(uint64_t mask);
-
 /* The rest need the connection's lock. */
 
 /* Closes one that is idle and open, and may free it. It drops the lock, and may wait for a GPU. */

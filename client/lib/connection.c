@@ -53,8 +53,10 @@ void connection_unref_and_unlock(tpier_connection *connection, bool may_wait_for
         return;
     }
     cancellation_block();
-    reaper_stop(connection);
-    connection_destroy(connection);
+    if (reaper_stop(connection))
+        connection_destroy(connection);
+    else
+        connection_unlock(connection);
     cancellation_unblock();
 }
 

@@ -2,6 +2,7 @@
 #include "client/lib/arguments.h"
 #include "client/lib/job.h"
 #include "client/lib/local_copy.h"
+#include "client/lib/ordering.h"
 #include "client/lib/remote_copy.h"
 
 static tpier_status read_term(const char *name, const tpier_term *given, struct copy_term *term)
@@ -31,12 +32,13 @@ static tpier_status read_terms(const tpier_term *scale, const tpier_term *shift,
     return read_term("scale", scale, &affine->scale) ?: read_term("shift", shift, &affine->shift);
 }
 
-static tpier_status read_options(const tpier_copy_options *options, struct copy_affine *affine)
+static tpier_status read_options(const tpier_copy_options *options, struct pairs *pairs)
 {
     tpier_copy_options chosen;
+    tpier_status status = options_read(&chosen, sizeof chosen, options);
 
-    return options_read(&chosen, sizeof chosen, options)
-               ?: read_terms(&chosen.scale, &chosen.shift, affine);
+    pairs->stream = chosen.stream;
+    return status ? status : read_terms(&chosen.scale, &chosen.shift, &pairs->affine);
 }
 
 static tpier_status check_views(const struct view *to, const struct view *from,
@@ -92,7 +94,7 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
 {
     const tpier_copy_pair pair = { dst, src };
     struct pairs pairs = { .items = &pair, .count = 1 };
-    tpier_status status = read_options(options, &pairs.affine);
+    tpier_status status = read_options(options, &pairs);
 
     if (!status)
         status = check_pair(&pair, &pairs.affine);
@@ -101,7 +103,7 @@ tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
 
     tpier_connection *connection = dst->block->connection;
     note_memory(connection, &pair, &pairs);
-    status = await_gpus(pairs.gpus);
+    status = await_gpu_work(connection ?: src->block->connection, pairs.gpus, pairs.stream);
     if (status)
         return status;
     if (remote_copy_is_possible(&pairs) && connection_is_usable(connection))
@@ -146,11 +148,11 @@ tpier_status tpier_tensor_copy_many(tpier_connection *connection, const tpier_co
 
     tpier_status status = check_open(connection);
     if (!status)
-        status = read_options(options, &all.affine);
+        status = read_options(options, &all);
     if (!status)
         status = check_pairs(connection, &all);
     if (!status)
-        status = await_gpus(all.gpus);
+        status = await_gpu_work(connection, all.gpus, all.stream);
     if (status)
         return status;
     return remote_copy_is_possible(&all) ? remote_copy(connection, &all, job)
@@ -182,14 +184,18 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
         status = check_views(&to, &from, &affine);
     if (!status)
         status = tensor_choose_gpu(src, chosen.device, &gpu);
+    /* No work can be queued on new memory. */
+    if (!status)
+        status = await_gpu_work(connection, block_gpu_mask(src->block), chosen.stream);
     if (!status)
         status = tensor_alloc(connection, &to, gpu, false, &created);
     if (!status && !tpier_connection_shares(connection, src))
         block_prefault(created->block);
     if (!status)
-        status = tpier_tensor_copy(
-            created, src,
-            TPIER_OPTIONS(tpier_copy_options, .scale = chosen.scale, .shift = chosen.shift));
+        status =
+            tpier_tensor_copy(created, src,
+                              TPIER_OPTIONS(tpier_copy_options, .scale = chosen.scale,
+                                            .shift = chosen.shift, .stream = TPIER_STREAM_NONE));
 
     if (status)
         tpier_tensor_release(created);

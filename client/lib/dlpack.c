@@ -1,6 +1,7 @@
 /* DLPack in and out. Every import comes through tpier_tensor_import(), and its one `byte_offset`.
  */
 #include "client/lib/arguments.h"
+#include "client/lib/ordering.h"
 #include "client/lib/process.h"
 #include "client/lib/tensor.h"
 
@@ -84,6 +85,9 @@ tpier_status tpier_tensor_import(const DLTensor *source, const tpier_import_opti
     tpier_status status = options_read(&chosen, sizeof chosen, options);
     if (!status)
         status = read_tensor(source, &view, &range);
+    if (!status)
+        status =
+            await_stream(range.on_gpu ? UINT64_C(1) << source->device.device_id : 0, chosen.stream);
     if (status)
         return status;
 
@@ -99,6 +103,18 @@ tpier_status tpier_tensor_import(const DLTensor *source, const tpier_import_opti
         block_unref(shared);
     else if (chosen.deleter)
         chosen.deleter(chosen.context);
+    return status;
+}
+
+tpier_status tpier_device_locate(const void *address, DLDevice *device)
+{
+    int ordinal;
+
+    REQUIRE(device);
+
+    tpier_status status = gpu_locate((uintptr_t)address, &ordinal);
+    if (!status)
+        *device = ordinal < 0 ? (DLDevice){ kDLCPU, 0 } : (DLDevice){ kDLCUDA, ordinal };
     return status;
 }
 
@@ -122,8 +138,10 @@ tpier_status tpier_tensor_import_managed(DLManagedTensor *source, tpier_tensor *
 
     /* This struct has no flags, but an export of ours has its tensor. */
     const tpier_tensor *ours = source->deleter == delete_exported ? source->manager_ctx : NULL;
-    tpier_import_options options = { sizeof options, delete_imported, source,
-                                     ours && ours->info.read_only };
+    tpier_import_options options = { .size = sizeof options,
+                                     .deleter = delete_imported,
+                                     .context = source,
+                                     .read_only = ours && ours->info.read_only };
     return tpier_tensor_import(&source->dl_tensor, &options, tensor);
 }
 

@@ -1,6 +1,7 @@
 #include "client/lib/arguments.h"
 #include "client/lib/channel/loan.h"
 #include "client/lib/full_name.h"
+#include "client/lib/ordering.h"
 #include "client/lib/record.h"
 
 #include <stdlib.h>
@@ -9,7 +10,6 @@
 struct outgoing {
     struct buffer encoded;
     struct buffer made; /* pointers to the tensors cloned or held for it */
-    uint64_t gpus;      /* on which this process may still be writing it */
 };
 
 static void outgoing_deinit(struct outgoing *outgoing)
@@ -25,21 +25,21 @@ static void outgoing_deinit(struct outgoing *outgoing)
 static tpier_status outgoing_add(struct outgoing *outgoing, tpier_connection *connection,
                                  const tpier_named_tensor *named, bool writable)
 {
+    const tpier_clone_options *finished =
+        TPIER_OPTIONS(tpier_clone_options, .stream = TPIER_STREAM_NONE);
     tpier_tensor *tensor = named->tensor;
     const bool reachable = tpier_connection_shares(connection, tensor);
     struct view view;
 
     if (reachable && writable && tensor->info.read_only)
         return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
-    if (reachable)
-        outgoing->gpus |= block_gpu_mask(tensor->block);
     if (tensor->block->connection != connection) {
         if (!buffer_reserve(&outgoing->made, sizeof(tpier_tensor *)))
             return error_no_memory();
 
-        tpier_status status = reachable
-                                  ? tensor_hold(connection, named->tensor, &tensor)
-                                  : tpier_tensor_clone(connection, named->tensor, NULL, &tensor);
+        tpier_status status =
+            reachable ? tensor_hold(connection, named->tensor, &tensor)
+                      : tpier_tensor_clone(connection, named->tensor, finished, &tensor);
         if (status)
             return status;
         buffer_put(&outgoing->made, &tensor, sizeof(tpier_tensor *));
@@ -67,7 +67,17 @@ static tpier_status outgoing_fill(struct outgoing *outgoing, tpier_connection *c
     for (size_t i = 0; i < record->n_meta; i++)
         record_put_meta(&outgoing->encoded, span_of_string(record->meta[i].key),
                         span_of_string(record->meta[i].value));
-    return outgoing->encoded.failed ? error_no_memory() : await_gpus(outgoing->gpus);
+    return outgoing->encoded.failed ? error_no_memory() : TPIER_OK;
+}
+
+/* The GPUs on which this process may still be writing it. */
+static uint64_t record_gpu_mask(const tpier_record_info *record)
+{
+    uint64_t gpus = 0;
+
+    for (size_t i = 0; i < record->n_tensors; i++)
+        gpus |= block_gpu_mask(record->tensors[i].tensor->block);
+    return gpus;
 }
 
 static tpier_status take_version(tpier_connection *connection, const struct message *reply,
@@ -99,6 +109,8 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
         status = error_set(TPIER_ERR_INVALID, "if_version is set, but conditional is not");
     if (!status)
         status = name_qualify(connection, "key", key, &full);
+    if (!status)
+        status = await_gpu_work(connection, record_gpu_mask(&record->info), chosen.stream);
     if (!status)
         status = outgoing_fill(&outgoing, connection, &record->info, chosen.writable);
     if (!status) {

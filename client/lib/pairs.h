@@ -8,6 +8,7 @@ struct pairs {
     const tpier_copy_pair *items;
     size_t count;
     struct copy_affine affine;
+    void *stream;
 
     /* What checking has found. */
     uint64_t gpus;   /* where this process may have work queued on their memory */

@@ -1,5 +1,6 @@
 #include "client/lib/channel/loan.h"
 #include "client/lib/connection.h"
+#include "client/lib/ordering.h"
 
 /* In a steady loop the next request comes sooner, so releases cost no system call of their own. */
 #define RELEASE_DELAY (2 * MILLISECOND)
@@ -7,11 +8,27 @@
 /* How long the thread stays for more work. */
 #define LINGER SECOND
 
-static void enter_cuda(tpier_connection *connection)
+/* As a deadline for captures: it has passed. */
+#define AT_ONCE 0
+
+static void await_turn(tpier_connection *connection)
 {
     while (connection->reaper.in_cuda)
         pthread_cond_wait(&connection->reaper.changed, &connection->lock);
-    connection->reaper.in_cuda = true;
+}
+
+/* False if a graph is still being captured at the deadline. Otherwise captures are kept out. */
+static bool enter_cuda(tpier_connection *connection, int64_t deadline)
+{
+    connection_unlock(connection);
+    const bool may_enter = captures_keep_out(deadline);
+    connection_lock(connection);
+
+    if (may_enter) {
+        await_turn(connection);
+        connection->reaper.in_cuda = true;
+    }
+    return may_enter;
 }
 
 static void leave_cuda(tpier_connection *connection)
@@ -20,38 +37,97 @@ static void leave_cuda(tpier_connection *connection)
     pthread_cond_broadcast(&connection->reaper.changed);
 }
 
-void reaper_drain(tpier_connection *connection)
+static bool is_drained(const struct ledger *ledger)
 {
-    struct block_list blocks = LIST_HEAD_INITIALIZER(blocks);
-    struct loan_queue loans = STAILQ_HEAD_INITIALIZER(loans);
-    struct block *block;
-    struct block *next;
-    struct loan *loan;
-    struct loan *next_loan;
+    return LIST_EMPTY(&ledger->draining) && STAILQ_EMPTY(&ledger->draining_loans);
+}
+
+/* Releases whose memory queued work may still use. */
+struct batch {
+    struct block_list blocks;
+    struct loan_queue loans;
+};
+
+/* Gives the GPUs that must finish first. */
+static uint64_t batch_take(struct batch *batch, struct ledger *ledger)
+{
+    const struct block *block;
+    const struct loan *loan;
     uint64_t gpus = 0;
 
-    enter_cuda(connection);
-    LIST_SWAP(&blocks, &connection->ledger.draining, block, draining_link);
-    LIST_FOREACH(block, &blocks, draining_link)
+    LIST_INIT(&batch->blocks);
+    LIST_SWAP(&batch->blocks, &ledger->draining, block, draining_link);
+    LIST_FOREACH(block, &batch->blocks, draining_link)
         gpus |= block_gpu_mask(block);
-    STAILQ_CONCAT(&loans, &connection->ledger.draining_loans);
-    STAILQ_FOREACH(loan, &loans, queue_link)
+    STAILQ_INIT(&batch->loans);
+    STAILQ_CONCAT(&batch->loans, &ledger->draining_loans);
+    STAILQ_FOREACH(loan, &batch->loans, queue_link)
     gpus |= loan_gpu_mask(loan);
+    return gpus;
+}
 
-    if (gpus || !STAILQ_EMPTY(&loans)) {
-        /* The wait may be long, and host blocks need not share it. */
-        ledger_queue_notices(connection);
-        connection_send(connection);
-        connection_unlock(connection);
-        /* A context that has failed runs nothing any more, so the blocks are safe then too. */
-        (void)!await_gpus(gpus);
-        STAILQ_FOREACH_SAFE(loan, &loans, queue_link, next_loan)
-        loan_finish(loan);
-        connection_lock(connection);
-    }
+static void batch_put_back(struct batch *batch, struct ledger *ledger)
+{
+    struct block *block;
+    struct block *next;
+
+    LIST_FOREACH_SAFE(block, &batch->blocks, draining_link, next)
+        LIST_INSERT_HEAD(&ledger->draining, block, draining_link);
+    STAILQ_CONCAT(&ledger->draining_loans, &batch->loans);
+}
+
+/* Without the lock. False if the work could not be waited for, and nothing has been let go. */
+static bool outwait_and_finish_loans(struct batch *batch, uint64_t gpus)
+{
+    struct backlog backlog;
+    struct loan *loan;
+    struct loan *next;
+
+    backlog_take(&backlog, gpus);
+    captures_let_in();
+    if (!backlog_await(&backlog))
+        return false;
+    STAILQ_FOREACH_SAFE(loan, &batch->loans, queue_link, next)
+    loan_finish(loan);
+    return true;
+}
+
+/* False if a capture is in the way. */
+static bool drain(tpier_connection *connection, int64_t deadline)
+{
+    struct batch batch;
+    struct block *block;
+    struct block *next;
+
+    await_turn(connection);
+    if (is_drained(&connection->ledger))
+        return true;
+    if (!enter_cuda(connection, deadline))
+        return false;
+
+    /* The wait may be long, and host blocks need not share it. */
+    ledger_queue_notices(connection);
+    connection_send(connection);
+
+    const uint64_t gpus = batch_take(&batch, &connection->ledger);
+    connection_unlock(connection);
+    const bool finished = outwait_and_finish_loans(&batch, gpus);
+    connection_lock(connection);
     leave_cuda(connection);
-    LIST_FOREACH_SAFE(block, &blocks, draining_link, next)
+
+    if (!finished) {
+        batch_put_back(&batch, &connection->ledger);
+        reaper_wake(connection);
+        return false;
+    }
+    LIST_FOREACH_SAFE(block, &batch.blocks, draining_link, next)
         ledger_release(connection, block);
+    return true;
+}
+
+void reaper_drain(tpier_connection *connection)
+{
+    (void)drain(connection, AT_ONCE);
 }
 
 /* Of the idle, open segments, the next to close, or NULL. A size counts only a GPU's below it. */
@@ -68,22 +144,35 @@ static struct segment *longest_idle(struct ledger *ledger, uint64_t below)
     return longest;
 }
 
-static void close_idle_segments(tpier_connection *connection, int64_t now, uint64_t below)
+static struct segment *next_to_close(struct ledger *ledger, int64_t now, uint64_t below)
+{
+    struct segment *segment = longest_idle(ledger, below);
+
+    return segment && segment->close_at <= now ? segment : NULL;
+}
+
+/* Closing may wait for the whole context, so this is false if a capture is in the way. */
+static bool close_idle_segments(tpier_connection *connection, int64_t now, uint64_t below,
+                                int64_t deadline)
 {
     struct segment *segment;
 
-    enter_cuda(connection);
-    while ((segment = longest_idle(&connection->ledger, below)) && segment->close_at <= now)
+    if (!next_to_close(&connection->ledger, now, below))
+        return true;
+    if (!enter_cuda(connection, deadline))
+        return false;
+    while ((segment = next_to_close(&connection->ledger, now, below)))
         segment_close(connection, segment);
+    captures_let_in();
     leave_cuda(connection);
+    return true;
 }
 
 /* Closes the idle GPU segments that are too small for `size`, and could stand in its way. */
 static void make_room(tpier_connection *connection, uint64_t size)
 {
     connection_lock(connection);
-    if (longest_idle(&connection->ledger, size))
-        close_idle_segments(connection, NEVER, size);
+    (void)close_idle_segments(connection, NEVER, size, AT_ONCE);
     connection_unlock(connection);
 }
 
@@ -103,12 +192,15 @@ tpier_status connection_allocate(tpier_connection *connection, struct uuid gpu, 
                ?: connection_call(connection, request, expected, handler, context);
 }
 
-static void reap(tpier_connection *connection, int64_t now)
+/* False if a capture has left something for later. */
+static bool reap(tpier_connection *connection, int64_t now, int64_t deadline)
 {
-    reaper_drain(connection);
-    close_idle_segments(connection, now, UINT64_MAX);
+    const bool finished =
+        drain(connection, deadline) && close_idle_segments(connection, now, UINT64_MAX, deadline);
+
     ledger_queue_notices(connection);
     connection_send(connection);
+    return finished;
 }
 
 static void sleep_until(tpier_connection *connection, int64_t deadline, const bool *or_until)
@@ -133,7 +225,7 @@ static void *run(void *argument)
         reaper->state = REAPER_BUSY;
         sleep_until(connection, clock_now() + RELEASE_DELAY, &reaper->stopping);
         active |= connection_collect_abandoned(connection);
-        reap(connection, clock_now());
+        active |= !reap(connection, clock_now(), clock_now() + WAIT_TICK);
         if (active || reaper->woken || outbox_pending(&connection->outbox))
             continue;
 
@@ -145,7 +237,8 @@ static void *run(void *argument)
     }
     if (reaper->owns_connection) {
         pthread_detach(pthread_self());
-        reap(connection, NEVER);
+        while (!reap(connection, NEVER, NEVER))
+            cond_wait_until(&reaper->changed, &connection->lock, clock_now() + WAIT_TICK);
         connection_destroy(connection);
     } else {
         reaper->state = REAPER_ENDED;
@@ -188,7 +281,7 @@ bool reaper_take_over(tpier_connection *connection)
     return reaper->owns_connection;
 }
 
-void reaper_stop(tpier_connection *connection)
+bool reaper_stop(tpier_connection *connection)
 {
     struct reaper *reaper = &connection->reaper;
 
@@ -199,5 +292,11 @@ void reaper_stop(tpier_connection *connection)
         pthread_join(reaper->thread, NULL);
         connection_lock(connection);
     }
-    reap(connection, NEVER);
+    if (reap(connection, NEVER, AT_ONCE))
+        return true;
+
+    /* The capture may be this very thread's. */
+    reaper->state = REAPER_ABSENT;
+    reaper->stopping = false;
+    return !reaper_take_over(connection);
 }

@@ -2,6 +2,8 @@
  * The reaper does what a release may not wait for. It sends the releases that no request has taken
  * along, waits for this process's kernels before it releases a GPU block, and closes idle GPU
  * segments. Its thread exists only while it has work, or has lately had some.
+ *
+ * Waiting and closing would both invalidate a CUDA graph capture, so during one it puts them off.
  */
 #pragma once
 
@@ -34,5 +36,5 @@ bool reaper_take_over(tpier_connection *connection);
 /* The rest drop the lock meanwhile. */
 void reaper_drain(tpier_connection *connection);
 
-/* Ends the thread, and does all that is left. */
-void reaper_stop(tpier_connection *connection);
+/* Ends the thread, and does all that is left. False if a new thread has had to take over. */
+MUST_USE bool reaper_stop(tpier_connection *connection);

@@ -4,6 +4,7 @@
  */
 #include "client/lib/arguments.h"
 #include "client/lib/channel/sender.h"
+#include "client/lib/ordering.h"
 #include "client/lib/record.h"
 #include "copy/copy.h"
 #include "copy/host.h"
@@ -200,10 +201,9 @@ static tpier_status add_part(struct draft *draft, const tpier_tensor *tensor,
     if (part->must_copy && options->copy == TPIER_COPY_NEVER && tensor->info.nbytes)
         return error_set(TPIER_ERR_UNSUPPORTED,
                          "it may not be copied, but is not in the daemon's memory on that device");
+    draft->gpus |= block_gpu_mask(block);
     if (part->must_copy)
         return TPIER_OK;
-
-    draft->gpus |= block_gpu_mask(block);
     return tensor_check_unsent(tensor)
                ?: block->loan && block->loan->end == end ? add_slot(draft, block->loan)
                                                          : add_reference(draft, part);
@@ -221,7 +221,8 @@ static tpier_status fill(tpier_tensor *dst, const tpier_tensor *src)
     if (!src->info.nbytes)
         return TPIER_OK;
     if (dst->block->on_gpu || src->block->on_gpu)
-        return tpier_tensor_copy(dst, src, NULL);
+        return tpier_tensor_copy(dst, src,
+                                 TPIER_OPTIONS(tpier_copy_options, .stream = TPIER_STREAM_NONE));
 
     tpier_status status = tensor_map(dst, &to_base) ?: tensor_map(src, &from_base);
     if (status)
@@ -296,12 +297,14 @@ static tpier_status await_ring(struct draft *draft, attempt try)
 }
 
 /* Waits for room first, so that a send that times out has wasted nothing. */
-static tpier_status place_parts(struct draft *draft)
+static tpier_status place_parts(struct draft *draft, void *stream)
 {
     tpier_status status = draft->pins.failed ? error_no_memory() : TPIER_OK;
 
     if (!status && (draft->has_copies || draft->pins.size))
         status = await_ring(draft, try_room);
+    if (!status)
+        status = await_gpu_work(draft->sender->end.connection, draft->gpus, stream);
     for (size_t i = 0; draft->has_copies && i < draft->n_parts && !status; i++)
         if (draft->parts[i].must_copy)
             status = copy_parts(draft, &draft->parts[i]);
@@ -413,13 +416,11 @@ static tpier_status send_draft(struct draft *draft, const tpier_named_tensor *te
             return tensor_blame(status, tensors[i].name);
     }
     if (!status)
-        status = place_parts(draft);
+        status = place_parts(draft, options->stream);
     if (!status)
         status = encode(draft, tensors, options);
     if (!status)
         status = describe(draft);
-    if (!status && draft->gpus)
-        status = await_gpus(draft->gpus);
     return status ? status : await_ring(draft, try_publish);
 }
 

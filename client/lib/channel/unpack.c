@@ -122,7 +122,9 @@ static tpier_status replace_with_copies(struct loan *loan)
 
     for (size_t done = 0; done < loan->record->info.n_tensors; done++) {
         tpier_tensor **tensor = &tensors[done].tensor;
-        tpier_status status = tpier_tensor_clone(loan->end->connection, *tensor, NULL, tensor);
+        tpier_status status = tpier_tensor_clone(
+            loan->end->connection, *tensor,
+            TPIER_OPTIONS(tpier_clone_options, .stream = TPIER_STREAM_NONE), tensor);
 
         if (!status)
             continue;

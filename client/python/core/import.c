@@ -87,7 +87,10 @@ PyObject *from_buffer(PyObject *module, PyObject *arguments)
     }
 
     const uint64_t size = (uint64_t)buffer->len;
-    tpier_import_options options = { sizeof options, return_buffer, buffer, buffer->readonly };
+    tpier_import_options options = { .size = sizeof options,
+                                     .deleter = return_buffer,
+                                     .context = buffer,
+                                     .read_only = buffer->readonly };
     tpier_tensor *tensor = NULL;
     layout.data = buffer->buf;
     layout.ndim = shape.count;

@@ -1,0 +1,45 @@
+/*
+ * Waiting for this process's own GPU work. Every message to the daemon, and every record in a
+ * ring, means "my work on this memory has finished", so no process ever waits for another's.
+ */
+#pragma once
+
+#include "gpu/registry.h"
+
+#include <tpier.h>
+
+MUST_USE tpier_status await_some_gpu_work(tpier_connection *connection, uint64_t gpus,
+                                          void *stream);
+
+/*
+ * Waits for a call's `stream` option, and for all work on those of the GPUs that the stream is not
+ * on. `connection`, which may be NULL, can end a wait for another thread's capture. Without a lock.
+ */
+MUST_USE static inline tpier_status await_gpu_work(tpier_connection *connection, uint64_t gpus,
+                                                   void *stream)
+{
+    return gpus || stream ? await_some_gpu_work(connection, gpus, stream) : TPIER_OK;
+}
+
+/* Waits for a stream alone. For a default stream, that is the one of each GPU in the mask. */
+MUST_USE tpier_status await_stream(uint64_t gpus, void *stream);
+
+/*
+ * For calls that would invalidate a capture: true if none is known of, and then no guard can be
+ * taken until captures_let_in(). It waits for other threads' guards until the deadline.
+ */
+MUST_USE bool captures_keep_out(int64_t deadline);
+void captures_let_in(void);
+
+/* The work that some GPUs had queued at one moment. Waiting for it disturbs no capture. */
+struct backlog {
+    uint64_t gpus;
+    struct gpu_mark *marks[MAX_GPUS];
+    bool is_incomplete;
+};
+
+/* Only while captures are kept out. */
+void backlog_take(struct backlog *backlog, uint64_t gpus);
+
+/* Once. False if a capture that no guard announced has hidden some of the work. */
+MUST_USE bool backlog_await(struct backlog *backlog);
