@@ -144,6 +144,8 @@ uint64_t block_gpu_mask(const struct block *block)
 {
     if (block->pinned)
         return segment_is_open(block->segment) ? EVERY_GPU : 0;
+    if (block->foreign_is_page_locked)
+        return EVERY_GPU;
     if (!block->on_gpu || (block->segment && !block->segment->writable_address))
         return 0;
     return UINT64_C(1) << (block->segment ? block->segment->ordinal : block->foreign_ordinal);

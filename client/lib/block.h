@@ -56,6 +56,7 @@ struct block {
 
     uint64_t foreign_base;
     int foreign_ordinal;
+    bool foreign_is_page_locked;
     void (*deleter)(void *context);
     void *context;
 };

@@ -49,8 +49,9 @@ static tpier_status read_tensor(const DLTensor *source, struct view *view,
     return TPIER_OK;
 }
 
-static tpier_status wrap_foreign(const struct view *view, struct mapped_range range, int ordinal,
-                                 const tpier_import_options *options, tpier_tensor **tensor)
+static tpier_status wrap_foreign(const struct view *view, struct mapped_range range,
+                                 DLDevice device, const tpier_import_options *options,
+                                 tpier_tensor **tensor)
 {
     struct block *block = malloc(sizeof *block);
 
@@ -61,7 +62,8 @@ static tpier_status wrap_foreign(const struct view *view, struct mapped_range ra
         .address.size = range.size,
         .on_gpu = range.on_gpu,
         .foreign_base = range.start,
-        .foreign_ordinal = ordinal,
+        .foreign_ordinal = device.device_id,
+        .foreign_is_page_locked = device.device_type == kDLCUDAHost,
         .deleter = options->deleter,
         .context = options->context,
     };
@@ -95,7 +97,7 @@ tpier_status tpier_tensor_import(const DLTensor *source, const tpier_import_opti
     bool writable;
     struct block *shared = range.size ? process_find_block(range, &base, &writable) : NULL;
     if (!shared)
-        return wrap_foreign(&view, range, source->device.device_id, &chosen, tensor);
+        return wrap_foreign(&view, range, source->device, &chosen, tensor);
 
     view.byte_offset += range.start - base;
     status = tensor_new(shared, &view, chosen.read_only || !writable, tensor);
@@ -114,7 +116,7 @@ tpier_status tpier_device_locate(const void *address, DLDevice *device)
 
     tpier_status status = gpu_locate((uintptr_t)address, &ordinal);
     if (!status)
-        *device = ordinal < 0 ? (DLDevice){ kDLCPU, 0 } : (DLDevice){ kDLCUDA, ordinal };
+        *device = ordinal < 0 ? (DLDevice){ kDLCUDAHost, 0 } : (DLDevice){ kDLCUDA, ordinal };
     return status;
 }
 

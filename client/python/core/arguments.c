@@ -81,3 +81,9 @@ bool read_device(PyObject *object, DLDevice *device)
     return object == Py_None ||
            (read_text(object, "device", &name) && !failed(tpier_device_parse(name, device)));
 }
+
+int convert_stream(PyObject *object, void *stream)
+{
+    *(void **)stream = PyLong_AsVoidPtr(object);
+    return !PyErr_Occurred();
+}

@@ -179,7 +179,8 @@ static PyObject *send_one(PyObject *self, PyObject *const *arguments, Py_ssize_t
     return result;
 }
 
-/* send({name: view}, {key: value}, copy, device, timeout). No other thread has the two dicts. */
+/* send({name: view}, {key: value}, copy, device, timeout, stream). No other thread has the dicts.
+ */
 static PyObject *send_record(PyObject *self, PyObject *arguments)
 {
     tpier_send_options options = { .size = sizeof options };
@@ -188,8 +189,8 @@ static PyObject *send_record(PyObject *self, PyObject *arguments)
     long long timeout;
     int copy;
 
-    if (!PyArg_ParseTuple(arguments, "O!O!iOL", &PyDict_Type, &given[0], &PyDict_Type, &given[1],
-                          &copy, &given[2], &timeout) ||
+    if (!PyArg_ParseTuple(arguments, "O!O!iOLO&", &PyDict_Type, &given[0], &PyDict_Type, &given[1],
+                          &copy, &given[2], &timeout, convert_stream, &options.stream) ||
         !read_device(given[2], &options.device) || !contents_init(&contents, given[0], given[1]))
         return NULL;
     options.meta = contents.meta;

@@ -119,8 +119,8 @@ static PyObject *clone_view(PyObject *self, PyObject *arguments)
     struct dims shapes[2];
     tpier_status status;
 
-    if (!PyArg_ParseTuple(arguments, "OOO|OO", &given[0], &given[1], &given[2], &given[3],
-                          &given[4]) ||
+    if (!PyArg_ParseTuple(arguments, "OOO|OOO&", &given[0], &given[1], &given[2], &given[3],
+                          &given[4], convert_stream, &options.stream) ||
         !read_device(given[1], &options.device) || !read_dtype(given[2], &options.dtype) ||
         !read_term(given[3], &shapes[0], &options.scale) ||
         !read_term(given[4], &shapes[1], &options.shift) || !(src = view_tensor(given[0])))
@@ -144,7 +144,7 @@ static bool read_version(PyObject *object, const char *what, uint64_t *version)
     return value >= 0;
 }
 
-/* put(key, {name: view}, {key: value}, writable, if_version, ttl, ephemeral, evictable) */
+/* put(key, {name: view}, {key: value}, writable, if_version, ttl, ephemeral, evictable, stream) */
 static PyObject *put(PyObject *self, PyObject *arguments)
 {
     tpier_put_options options = { .size = sizeof options };
@@ -158,8 +158,9 @@ static PyObject *put(PyObject *self, PyObject *arguments)
     int evictable;
     long long ttl;
 
-    if (!PyArg_ParseTuple(arguments, "OO!O!pOLpp", &given[0], &PyDict_Type, &given[1], &PyDict_Type,
-                          &given[2], &writable, &given[3], &ttl, &ephemeral, &evictable) ||
+    if (!PyArg_ParseTuple(arguments, "OO!O!pOLpp|O&", &given[0], &PyDict_Type, &given[1],
+                          &PyDict_Type, &given[2], &writable, &given[3], &ttl, &ephemeral,
+                          &evictable, convert_stream, &options.stream) ||
         !read_text(given[0], "a key", &key) ||
         (given[3] != Py_None && !read_version(given[3], "if_version", &options.if_version)) ||
         !(record = record_of(given[1], given[2])))

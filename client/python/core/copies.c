@@ -37,9 +37,9 @@ struct options {
     struct dims shapes[2];
 };
 
-static bool read_options(PyObject *scale, PyObject *shift, struct options *options)
+static bool read_options(PyObject *scale, PyObject *shift, void *stream, struct options *options)
 {
-    options->copy = (tpier_copy_options){ .size = sizeof options->copy };
+    options->copy = (tpier_copy_options){ .size = sizeof options->copy, .stream = stream };
     return read_term(scale, &options->shapes[0], &options->copy.scale) &&
            read_term(shift, &options->shapes[1], &options->copy.shift);
 }
@@ -47,12 +47,14 @@ static bool read_options(PyObject *scale, PyObject *shift, struct options *optio
 PyObject *copy_one(PyObject *module, PyObject *arguments)
 {
     PyObject *given[] = { NULL, NULL, Py_None, Py_None };
+    void *stream = NULL;
     struct options options;
     tpier_status status = TPIER_OK;
 
     (void)module;
-    if (!PyArg_ParseTuple(arguments, "OO|OO", &given[0], &given[1], &given[2], &given[3]) ||
-        !read_options(given[2], given[3], &options))
+    if (!PyArg_ParseTuple(arguments, "OO|OOO&", &given[0], &given[1], &given[2], &given[3],
+                          convert_stream, &stream) ||
+        !read_options(given[2], given[3], stream, &options))
         return NULL;
 
     tpier_tensor *dst = view_tensor(given[0]);
@@ -132,14 +134,15 @@ PyObject *copy_many(PyObject *connection, PyObject *arguments)
     PyObject *given;
     PyObject *to_views;
     PyObject *terms[2];
+    void *stream;
     struct options options;
     tpier_job *job = NULL;
     tpier_status status = TPIER_OK;
     int wait;
 
-    if (!PyArg_ParseTuple(arguments, "O!OOOp", &PyTuple_Type, &given, &to_views, &terms[0],
-                          &terms[1], &wait) ||
-        !read_options(terms[0], terms[1], &options))
+    if (!PyArg_ParseTuple(arguments, "O!OOOpO&", &PyTuple_Type, &given, &to_views, &terms[0],
+                          &terms[1], &wait, convert_stream, &stream) ||
+        !read_options(terms[0], terms[1], stream, &options))
         return NULL;
 
     const Py_ssize_t count = PyTuple_Size(given);

@@ -48,6 +48,13 @@ bool read_text(PyObject *object, const char *what, const char **text); /* lives 
 bool read_dtype(PyObject *object, DLDataType *dtype);
 bool read_device(PyObject *object, DLDevice *device);
 
+/* For "O&": what _streams.py has made of a user's stream, into a `void *`. */
+int convert_stream(PyObject *object, void *stream);
+
+/* ---- capture_guard.c */
+
+extern PyType_Spec capture_guard_spec;
+
 /* ---- connection.c */
 
 extern PyType_Spec connection_spec;
@@ -67,11 +74,11 @@ extern PyTypeObject *job_type;
 /* Takes (shape, bytes of float64), or None. `term` then points into `object` and `shape`. */
 bool read_term(PyObject *object, struct dims *shape, tpier_term *term);
 
-/* copy(dst, src, scale=None, shift=None) */
+/* copy(dst, src, scale=None, shift=None, stream=0) */
 PyObject *copy_one(PyObject *module, PyObject *arguments);
 
-/* copy_many(pairs, to_views, scale, shift, wait): to_views(index, pair) serves all but two views.
- */
+/* copy_many(pairs, to_views, scale, shift, wait, stream): to_views(index, pair) serves all but two
+ * views. */
 PyObject *copy_many(PyObject *connection, PyObject *arguments);
 
 /* ---- record.c */
@@ -134,6 +141,9 @@ bool export_init(void);
 PyObject *view_dlpack(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
                       PyObject *names);
 
+/* Why a consumer could crash on the tensor as it is, or NULL. */
+const char *hazard_of(const tpier_tensor_info *info);
+
 /* A stand-in for a read-only host tensor, for a consumer that may write to it anyway. */
 tpier_status shield(tpier_tensor *tensor, bool may_copy, tpier_tensor **shielded, bool *copied);
 
@@ -153,3 +163,4 @@ PyObject *view_numpy(PyObject *self, PyObject *unused);
 
 PyObject *from_capsule(PyObject *module, PyObject *capsule);
 PyObject *from_buffer(PyObject *module, PyObject *arguments);
+PyObject *from_address(PyObject *module, PyObject *arguments);

@@ -24,6 +24,7 @@ struct request {
     bool versioned;
     bool moves; /* to `device`, which is not the tensor's */
     DLDevice device;
+    void *stream; /* for a copy to wait for */
     enum {
         COPY_IF_NEEDED,
         COPY_NEVER,
@@ -80,10 +81,13 @@ static bool read_target(PyObject *object, const tpier_tensor *tensor, struct req
     return true;
 }
 
-/* What the daemon hands out is finished, so there is nothing for a consumer's stream to wait for.
+/*
+ * What the daemon hands out is finished, and so is a copy, so a consumer's stream has nothing to
+ * wait for. A copy itself waits for this process's work, unless the consumer has forbidden that.
  */
-static bool check_stream(PyObject *object, bool on_host)
+static bool read_stream(PyObject *object, struct request *request)
 {
+    const bool on_host = request->device.device_type == kDLCPU;
     int64_t stream;
 
     if (!read_integer(object, "stream", &stream))
@@ -92,6 +96,7 @@ static bool check_stream(PyObject *object, bool on_host)
         PyErr_SetString(InvalidArgument, on_host
                                              ? "stream must be None on the CPU"
                                              : "stream must be None, -1, 1, 2 or a CUDA stream");
+    request->stream = stream == -1 ? TPIER_STREAM_NONE : NULL;
     return !PyErr_Occurred();
 }
 
@@ -123,8 +128,7 @@ static bool read_request(PyObject *const *values, PyObject *names, const tpier_t
         return false;
     request->versioned = version[0] >= 1;
     return (given[DL_DEVICE] == Py_None || read_target(given[DL_DEVICE], tensor, request)) &&
-           (given[STREAM] == Py_None ||
-            check_stream(given[STREAM], request->device.device_type == kDLCPU));
+           (given[STREAM] == Py_None || read_stream(given[STREAM], request));
 }
 
 /* In this process's own memory, so it needs neither the daemon nor room in the store. */
@@ -162,8 +166,7 @@ tpier_status shield(tpier_tensor *tensor, bool may_copy, tpier_tensor **shielded
     return *copied ? copy_privately(tensor, shielded) : status;
 }
 
-/* Why a consumer could crash on the tensor as it is, or NULL. */
-static const char *hazard_of(const tpier_tensor_info *info)
+const char *hazard_of(const tpier_tensor_info *info)
 {
     /* PyTorch needs a complex number aligned as a whole. */
     const unsigned alignment = info->dtype.bits / 8;
@@ -201,7 +204,7 @@ static tpier_status copy_for(PyObject *self, const tpier_tensor *tensor,
                              const struct request *request, tpier_tensor **copy)
 {
     PyObject *connection = ((struct view *)self)->connection;
-    tpier_clone_options options = { .size = sizeof options };
+    tpier_clone_options options = { .size = sizeof options, .stream = request->stream };
     tpier_status status;
 
     if (!request->moves && request->device.device_type == kDLCPU)

@@ -106,3 +106,65 @@ PyObject *from_buffer(PyObject *module, PyObject *arguments)
     return PyErr_Format(InvalidArgument, "%llu bytes do not fit that shape and dtype",
                         (unsigned long long)size);
 }
+
+static void drop_owner(void *owner)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+
+    Py_DECREF(owner);
+    PyGILState_Release(state);
+}
+
+static bool is_empty(const struct dims *shape)
+{
+    for (int i = 0; i < shape->count; i++)
+        if (!shape->values[i])
+            return true;
+    return false;
+}
+
+/* An empty array has no address to tell its GPU by, and no work to wait for. */
+static tpier_status import_located(DLTensor *layout, bool empty, tpier_import_options *options,
+                                   tpier_tensor **tensor)
+{
+    tpier_status status = empty ? TPIER_OK : tpier_device_locate(layout->data, &layout->device);
+
+    if (empty)
+        options->stream = NULL;
+    return status ? status : tpier_tensor_import(layout, options, tensor);
+}
+
+/* from_address(owner, address, dtype, shape, strides, read_only, stream), of memory that CUDA
+ * knows. */
+PyObject *from_address(PyObject *module, PyObject *arguments)
+{
+    tpier_import_options options = { .size = sizeof options, .deleter = drop_owner };
+    PyObject *owner;
+    PyObject *given[4];
+    struct dims shape;
+    struct dims strides = { 0 };
+    DLTensor layout = { .device.device_type = kDLCUDA, .shape = shape.values };
+    tpier_tensor *tensor = NULL;
+    tpier_status status;
+    int64_t address;
+    int read_only;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "OOOOOpO&", &owner, &given[0], &given[1], &given[2], &given[3],
+                          &read_only, convert_stream, &options.stream) ||
+        !read_integer(given[0], "an address", &address) || !read_dtype(given[1], &layout.dtype) ||
+        !read_dims(given[2], "an extent", &shape) ||
+        (given[3] != Py_None && !read_dims(given[3], "a stride", &strides)))
+        return NULL;
+    layout.data = (void *)(uintptr_t)address;
+    layout.ndim = shape.count;
+    layout.strides = given[3] == Py_None ? NULL : strides.values;
+    options.context = Py_NewRef(owner);
+    options.read_only = read_only;
+    WITHOUT_GIL(status, import_located(&layout, is_empty(&shape), &options, &tensor));
+    if (!status)
+        return view_new(view_type, tensor, NULL);
+    failed(status);
+    Py_DECREF(owner);
+    return NULL;
+}

@@ -21,6 +21,7 @@ static PyObject *set_tensor_type(PyObject *module, PyObject *type)
 static PyMethodDef functions[] = {
     { "canonical_dtype", canonical_dtype, METH_O, NULL },
     { "copy", copy_one, METH_VARARGS, NULL },
+    { "from_address", from_address, METH_VARARGS, NULL },
     { "from_buffer", from_buffer, METH_VARARGS, NULL },
     { "from_capsule", from_capsule, METH_O, NULL },
     { "lost", view_lost, METH_VARARGS, NULL },
@@ -54,7 +55,7 @@ PyMODINIT_FUNC PyInit__core(void)
     job_type = view_type ? add_type(module, &job_spec) : NULL;
     connection_type = job_type ? add_type(module, &connection_spec) : NULL;
     if (connection_type && add_type(module, &sending_end_spec) &&
-        add_type(module, &receiving_end_spec) &&
+        add_type(module, &receiving_end_spec) && add_type(module, &capture_guard_spec) &&
         PyModule_AddStringConstant(module, "version", tpier_version()) == 0)
         return module;
     Py_DECREF(module);

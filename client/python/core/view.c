@@ -268,6 +268,7 @@ enum property {
     READONLY,
     CONTIGUOUS,
     SHARED,
+    HAZARD,
     ON_HOST
 };
 
@@ -299,6 +300,8 @@ static PyObject *property_of(const tpier_tensor *tensor, enum property property)
         return PyBool_FromLong(info->contiguous);
     case SHARED:
         return PyBool_FromLong(info->shared);
+    case HAZARD:
+        return Py_BuildValue("z", hazard_of(info));
     default:
         return PyBool_FromLong(info->device_type == kDLCPU);
     }
@@ -357,6 +360,7 @@ static PyGetSetDef properties[] = {
     PROPERTY("_contiguous", CONTIGUOUS, NULL),
     PROPERTY("_shared", SHARED, NULL),
     PROPERTY("_on_host", ON_HOST, NULL),
+    PROPERTY("_hazard", HAZARD, NULL),
     { "_connection", get_connection, NULL, NULL, NULL },
     { 0 },
 };

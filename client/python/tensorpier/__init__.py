@@ -1,6 +1,7 @@
 """Exchange DLPack tensors between processes without copying. Start with `connect()`."""
 
 from tensorpier import _core, _pickling
+from tensorpier._capture import capture_guard
 from tensorpier._channels import ChannelRecord, Receiver, Sender
 from tensorpier._errors import (
     Closed,
@@ -53,6 +54,7 @@ __all__ = [
     "Timeout",
     "Unsupported",
     "WrongType",
+    "capture_guard",
     "connect",
 ]
 

@@ -9,6 +9,7 @@ from tensorpier import _core, _leaving
 from tensorpier._errors import EndOfStream, Error, InvalidArgument, WrongType
 from tensorpier._inputs import source_view
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
+from tensorpier._streams import stream_handle
 from tensorpier._tensor import Tensor
 from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
 
@@ -134,28 +135,31 @@ class Sender(_End):
         meta: Mapping[str, str] | None = None,
         copy: bool | None = None,
         device: Any = None,
+        stream: Any = None,
     ) -> None:
         """Sends a value, whole or not at all. Waits while the channel is full.
 
         It uses up the reservations in the value, which become read-only. Whatever else lies in the
         daemon's memory is shared as it is, and the rest is copied once. `copy=True` snapshots
-        everything, and `copy=False` raises rather than copy.
+        everything, and `copy=False` raises rather than copy. `stream` is as for `Pier.put`.
         """
         wait = FOREVER if timeout is None else nanoseconds(timeout, "timeout")
-        if type(value) is Tensor and meta is None and copy is None and device is None:
+        is_plain = meta is None and copy is None and device is None and stream is None
+        if is_plain and type(value) is Tensor:
             self._end.send_one(value, wait)
             return
 
+        handle = stream_handle(stream)
         views, entries = flatten_with_meta(value, meta)
         for name, leaf in views.items():
             if type(leaf) is not Tensor:
                 try:
-                    views[name] = source_view(leaf)
+                    views[name] = source_view(leaf, handle)
                 except Error as error:
                     blame(error, name)
                     raise
         policy = _COPY_POLICIES[_optional_flag(copy)]
-        self._end.send(views, entries, policy, device_name(device), wait)
+        self._end.send(views, entries, policy, device_name(device), wait, handle)
 
     def wait_for_groups(self, count: int = 1, timeout: float | None = None) -> None:
         """Waits until so many groups have joined, so that none of them misses the first record."""

@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 from tensorpier import _core
+from tensorpier._capture import watch_frameworks
 from tensorpier._errors import Disconnected
 
 
 def open_connection(
     socket: bytes | None, name: str | None, namespace: str | None, start: bool
 ) -> _core.Connection:
+    watch_frameworks()
     if name is None:
         script = os.path.basename(sys.argv[0]) if sys.argv else ""
         name = script.encode(errors="replace").decode() if script[:1] not in ("", "-") else None

@@ -1,4 +1,7 @@
-"""Turns whatever users pass into a view of its memory. Nothing here imports a framework."""
+"""Turns whatever users pass into a view of its memory. Nothing here imports a framework.
+
+`stream` is the handle that the call will go on to wait for.
+"""
 
 import array
 import sys
@@ -6,11 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorpier import _core
+from tensorpier._cuda_array import view_by_interface
 from tensorpier._errors import ExportError, OutOfRange, ReadOnly, Unsupported, WrongType
 from tensorpier._names import DeviceType, dtype_name, is_from
+from tensorpier._streams import NO_WAIT, WHOLE_CONTEXT
 
 _MAX_VERSION = (1, 1)
-_KNOWN_DEVICES = (DeviceType.CPU, DeviceType.CUDA, DeviceType.CUDA_HOST, DeviceType.CUDA_MANAGED)
+_ON_GPUS = (DeviceType.CUDA, DeviceType.CUDA_MANAGED)
+_KNOWN_DEVICES = (DeviceType.CPU, DeviceType.CUDA_HOST, *_ON_GPUS)
 _FORMAT_KINDS = (
     dict.fromkeys("bhilqn", "int")
     | dict.fromkeys("BHILQNc", "uint")
@@ -27,21 +33,23 @@ _plain_dtypes: dict[object, str] = {}
 _plain_tensors: dict[type, Callable[[Any], object]] = {}
 
 
-def source_view(value: Any) -> _core.View:
+def source_view(value: Any, stream: int = WHOLE_CONTEXT) -> _core.View:
     """A view with the values of `value`: of its own memory if possible, else of a copy."""
-    return _view_of(value, False)
+    return _view_of(value, False, stream)
 
 
-def destination_view(value: Any) -> _core.View:
+def destination_view(value: Any, stream: int = WHOLE_CONTEXT) -> _core.View:
     """A view of the very memory of `value`."""
-    return _view_of(value, True)
+    return _view_of(value, True, stream)
 
 
-def assigned_view(src: Any, dst: _core.View, scaled: bool = False) -> _core.View:
+def assigned_view(
+    src: Any, dst: _core.View, scaled: bool = False, stream: int = WHOLE_CONTEXT
+) -> _core.View:
     """`source_view`, where `src` may also be one number, which unless `scaled` must fit `dst`."""
     if type(src) in (bool, int, float, complex):
         return _from_number(src, "float64" if scaled else dst.dtype)
-    return source_view(src)
+    return source_view(src, stream)
 
 
 def _from_number(value: Any, target: str) -> _core.View:
@@ -64,7 +72,7 @@ def _fits(value: int, target: str) -> bool:
     return least <= value < least + (1 << int(digits))
 
 
-def _view_of(value: Any, writing: bool) -> _core.View:
+def _view_of(value: Any, writing: bool, stream: int) -> _core.View:
     if isinstance(value, _core.View):
         return value
     if type(value) in _plain_arrays and (name := _plain_dtypes.get(value.dtype)):
@@ -86,11 +94,13 @@ def _view_of(value: Any, writing: bool) -> _core.View:
     if is_from(value, "numpy", "ndarray") or is_from(value, "numpy", "generic"):
         return _from_numpy(value, writing)
     if is_from(value, "torch", "Tensor"):
-        return _from_torch(value, writing)
+        return _from_torch(value, writing, stream)
     if writing and is_from(value, "jax", "Array"):
         raise ReadOnly("a JAX array cannot be written")
     if hasattr(value, "__dlpack__"):
-        return _from_dlpack(value, writing)
+        return _from_dlpack(value, _export, writing, stream)
+    if interface := getattr(value, "__cuda_array_interface__", None):
+        return view_by_interface(value, interface, stream)
     if type(value).__name__ == "PyCapsule":
         return _core.from_capsule(value)
     return _from_buffer(value)
@@ -125,9 +135,10 @@ def _bits_in(name: str) -> int:
     return int("".join(filter(str.isdigit, name.partition("_")[0])))
 
 
-def _from_torch(value: Any, writing: bool) -> _core.View:
-    if type(value) in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter):
-        _plain_tensors[type(value)] = sys.modules["torch"].utils.dlpack.to_dlpack
+def _from_torch(value: Any, writing: bool, stream: int) -> _core.View:
+    torch = sys.modules["torch"]
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        _plain_tensors[type(value)] = torch.utils.dlpack.to_dlpack
     if not _has_memory(value):
         raise ExportError(f"this {type(value).__name__} has no dense memory of its own to export")
 
@@ -136,7 +147,13 @@ def _from_torch(value: Any, writing: bool) -> _core.View:
         if writing:
             raise ExportError("cannot write to a tensor with a lazy conjugation or negation")
         value = value.resolve_conj().resolve_neg()
-    return _from_dlpack(value.detach(), writing)
+        if value.is_cuda and stream != WHOLE_CONTEXT:
+            torch.cuda.current_stream(value.device).synchronize()
+
+    # Its `__dlpack__` refuses a tensor that is not on the current GPU.
+    if value.is_cuda and not torch.version.hip:
+        return _from_dlpack(value.detach(), torch.utils.dlpack.to_dlpack)
+    return _from_dlpack(value.detach(), _export, writing, stream)
 
 
 def _has_memory(tensor: Any) -> bool:
@@ -150,25 +167,37 @@ def _has_memory(tensor: Any) -> bool:
         return False
 
 
-def _from_dlpack(value: Any, writing: bool) -> _core.View:
+def _from_dlpack(value: Any, export: Callable[..., object], *arguments: object) -> _core.View:
     try:
-        capsule = _export(value, writing)
+        capsule = export(value, *arguments)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ExportError(f"this {type(value).__name__} cannot be exported: {error}") from error
     return _core.from_capsule(capsule)
 
 
-def _export(value: Any, writing: bool) -> object:
+def _export(value: Any, writing: bool, stream: int) -> object:
     kind = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else DeviceType.CPU
     options: dict[str, object] = {"copy": False} if writing else {}
     if kind not in _KNOWN_DEVICES:
         return value.__dlpack__(
             max_version=_MAX_VERSION, dl_device=(DeviceType.CPU.value, 0), **options
         )
+    ordering = _ordering(value, stream) if kind in _ON_GPUS else {}
     try:
-        return value.__dlpack__(max_version=_MAX_VERSION, **options)
+        return value.__dlpack__(max_version=_MAX_VERSION, **options, **ordering)
     except TypeError:  # it predates these keywords
-        return value.__dlpack__()
+        return value.__dlpack__(**ordering)
+
+
+def _ordering(producer: Any, stream: int) -> dict[str, int]:
+    """What to tell a producer, so that its data is finished once `stream` has been waited for."""
+    # CuPy's user chooses its streams, and has named the right one. It need not wait for another.
+    if is_from(producer, "cupy", "ndarray"):
+        return {"stream": NO_WAIT}
+
+    # Others may have work that is not even queued yet. Told nothing, they finish it or put it ahead
+    # of the default stream's. None is told -1, which JAX would take for a stream's address.
+    return {} if stream in (WHOLE_CONTEXT, NO_WAIT) else {"stream": stream}
 
 
 def _from_buffer(value: Any) -> _core.View:

@@ -86,23 +86,24 @@ def start_copies(
     wait: bool,
     scale: Any,
     shift: Any,
+    stream: int,
 ) -> Job:
     if not isinstance(pairs, Iterable):
         raise WrongType(f"pairs is an iterable of (dst, src), and not {type(pairs).__name__}")
     terms = Terms(scale, shift)
-    to_views = functools.partial(_views_of, terms)
+    to_views = functools.partial(_views_of, terms, stream)
     if terms.uncut_shapes:  # pairs that are views already would skip the check
         pairs = [to_views(index, pair) for index, pair in enumerate(pairs)]
-    return Job(connection.copy_many(tuple(pairs), to_views, *terms.values, wait))
+    return Job(connection.copy_many(tuple(pairs), to_views, *terms.values, wait, stream))
 
 
-def _views_of(terms: Terms, index: int, pair: Any) -> tuple[_core.View, _core.View]:
+def _views_of(terms: Terms, stream: int, index: int, pair: Any) -> tuple[_core.View, _core.View]:
     try:
         # An array of two rows would unpack too, and is surely a mistake.
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise WrongType(f"a pair is (dst, src), and not this {type(pair).__name__}")
-        dst = destination_view(pair[0])
-        src = assigned_view(pair[1], dst, any(terms.values))
+        dst = destination_view(pair[0], stream)
+        src = assigned_view(pair[1], dst, any(terms.values), stream)
         _ = dst.ndim, src.ndim  # these raise if a tensor has been released
         terms.check(dst)
     except Error as error:

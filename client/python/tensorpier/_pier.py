@@ -18,6 +18,7 @@ from tensorpier._errors import (
 from tensorpier._inputs import assigned_view, destination_view, source_view
 from tensorpier._jobs import Job, start_copies
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
+from tensorpier._streams import stream_handle
 from tensorpier._tensor import Tensor, is_on
 from tensorpier._terms import terms
 from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
@@ -110,27 +111,35 @@ class Pier:
         *,
         scale: Any = None,
         shift: Any = None,
+        stream: Any = None,
     ) -> Tensor:
         """One row-major copy of any DLPack or buffer object, by default on its own device."""
         name = None if dtype is None else dtype_name(dtype)
-        view = source_view(source)
-        return self._connection.clone(view, device_name(device), name, *terms(scale, shift, view))
+        handle = stream_handle(stream)
+        view = source_view(source, handle)
+        return self._connection.clone(
+            view, device_name(device), name, *terms(scale, shift, view), handle
+        )
 
     def devices(self) -> list[str]:
         """Where this process can have the daemon allocate. If there is a GPU, this starts CUDA."""
         gpus = sorted(n for n in self._connection.gpus() if n >= 0)
         return ["cpu", "pinned", *(f"cuda:{n}" for n in gpus)]
 
-    def copy(self, dst: Any, src: Any, *, scale: Any = None, shift: Any = None) -> None:
+    def copy(
+        self, dst: Any, src: Any, *, scale: Any = None, shift: Any = None, stream: Any = None
+    ) -> None:
         """`dst[...] = src * scale + shift`, broadcasting and converting, in one pass.
 
         Either side may be any DLPack object. `scale` and `shift` are numbers, sequences or arrays.
+        `stream` is as for `put`.
         """
         if self._connection.closed:
             raise Closed("the connection was closed")
-        to = destination_view(dst)
+        handle = stream_handle(stream)
+        to = destination_view(dst, handle)
         scaled = scale is not None or shift is not None
-        _core.copy(to, assigned_view(src, to, scaled), *terms(scale, shift, to))
+        _core.copy(to, assigned_view(src, to, scaled, handle), *terms(scale, shift, to), handle)
 
     def copy_many(
         self,
@@ -139,13 +148,14 @@ class Pier:
         *,
         scale: Any = None,
         shift: Any = None,
+        stream: Any = None,
     ) -> Job:
         """`copy` for each (dst, src), as if every `src` were read before any `dst` is written.
 
         All pairs are checked before any byte moves. Unless `wait`, the copies go on meanwhile:
         leave their memory alone until the job's `result()`.
         """
-        return start_copies(self._connection, pairs, wait, scale, shift)
+        return start_copies(self._connection, pairs, wait, scale, shift, stream_handle(stream))
 
     def put(
         self,
@@ -160,6 +170,7 @@ class Pier:
         evictable: bool = False,
         copy: bool | None = None,
         device: Any = None,
+        stream: Any = None,
     ) -> int:
         """Publishes a value, whole or not at all, and returns its version.
 
@@ -169,18 +180,21 @@ class Pier:
 
         The key goes after `ttl` seconds; if `ephemeral`, at `close()` or the end of this process;
         and if `evictable`, when its room is needed and nobody holds it.
+
+        It first waits for this process's work on the GPUs involved, or only for that on `stream`:
+        a framework's stream, or an integer as for `__dlpack__`, where -1 is no wait at all.
         """
-        lifetime = _lifetime(ttl)
+        lifetime, handle = _lifetime(ttl), stream_handle(stream)
         leaves, entries = flatten_with_meta(value, meta)
-        views = self._place(leaves, copy, device_name(device))
+        views = self._place(leaves, copy, device_name(device), handle)
         if ephemeral:
             _ephemeral_owners.add(self._connection)
         return self._connection.put(
-            key, views, entries, writable, if_version, lifetime, ephemeral, evictable
+            key, views, entries, writable, if_version, lifetime, ephemeral, evictable, handle
         )
 
     def _place(
-        self, leaves: dict[str, Any], copy: bool | None, device: str | None
+        self, leaves: dict[str, Any], copy: bool | None, device: str | None, stream: int
     ) -> dict[str, _core.View]:
         """Gives each leaf as a view of the daemon's memory. Tied leaves get the same one."""
         placed: dict[str, _core.View] = {}
@@ -189,7 +203,7 @@ class Pier:
         copies: dict[object, tuple[_core.View, Tensor]] = {}
         for name, leaf in leaves.items():
             try:
-                view = source_view(leaf)
+                view = source_view(leaf, stream)
                 if copy or not self._connection.shares(view) or not is_on(view, device):
                     if copy is not None and not copy and view.nbytes:
                         raise ExportError(
@@ -199,7 +213,10 @@ class Pier:
                     place = id(view) if view._shared and not view._on_host else view.data_ptr
                     identity = (place, view.dtype, view.shape, view.strides)
                     if identity not in copies:
-                        copies[identity] = view, self._connection.clone(view, device, None)
+                        copies[identity] = (
+                            view,
+                            self._connection.clone(view, device, None, None, None, stream),
+                        )
                     view = copies[identity][1]
             except Error as error:
                 blame(error, name)
@@ -219,6 +236,7 @@ class Pier:
         evictable: bool = False,
         copy: bool | None = None,
         device: Any = None,
+        stream: Any = None,
     ) -> Any:
         """Gives the key's value, after putting this one, with put's options, if there is none."""
         while True:
@@ -236,6 +254,7 @@ class Pier:
                     evictable=evictable,
                     copy=copy,
                     device=device,
+                    stream=stream,
                 )
                 if ttl is not None:  # if it has expired already, it would again
                     return self.get(key)

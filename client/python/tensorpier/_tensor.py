@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any, Self, SupportsIndex
 
 from tensorpier import _core
+from tensorpier._cuda_array import interface_of
 from tensorpier._errors import Error, ExportError, InvalidArgument, WrongType
 from tensorpier._inputs import assigned_view
 from tensorpier._names import Dims, device_name, dims, dtype_name, spread_dims
+from tensorpier._streams import stream_handle
 from tensorpier._terms import terms
 
 
@@ -16,7 +18,7 @@ class Tensor(_core.View):
     Indexing and the methods that give views are local, and share the memory.
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_lent")
 
     def permute(self, *axes: Dims) -> Self:
         """Reorders the axes. With no arguments, it reverses them."""
@@ -45,19 +47,28 @@ class Tensor(_core.View):
     def is_contiguous(self) -> bool:
         return self._contiguous
 
-    def contiguous(self) -> "Tensor":
+    def contiguous(self, *, stream: Any = None) -> "Tensor":
         """This tensor if it is row-major, else a copy that is."""
-        return self if self._contiguous else self._connection.clone(self, None, None)
+        handle = stream_handle(stream)
+        if self._contiguous:
+            return self
+        return self._connection.clone(self, None, None, None, None, handle)
 
     def to(
-        self, device: Any = None, dtype: Any = None, *, scale: Any = None, shift: Any = None
+        self,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        scale: Any = None,
+        shift: Any = None,
+        stream: Any = None,
     ) -> "Tensor":
         """This tensor if it is so already, else a row-major copy of `self * scale + shift`."""
-        device = device_name(device)
+        device, handle = device_name(device), stream_handle(stream)
         dtype = self.dtype if dtype is None else dtype_name(dtype)
         if dtype == self.dtype and is_on(self, device) and scale is None and shift is None:
             return self
-        return self._connection.clone(self, device, dtype, *terms(scale, shift, self))
+        return self._connection.clone(self, device, dtype, *terms(scale, shift, self), handle)
 
     def __setitem__(self, key: "_core._Key", value: Any) -> None:
         dst = self[key]
@@ -84,6 +95,12 @@ class Tensor(_core.View):
     def torch(self) -> Any:
         """`torch.from_dlpack(self)`."""
         return importlib.import_module("torch").from_dlpack(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        interface = interface_of(self)
+        self._lent = self[...]  # a consumer keeps only this object, which release() would empty
+        return interface
 
     def __jax_array__(self) -> Any:
         # A copy, since JAX takes its arrays never to change.

@@ -1,0 +1,134 @@
+"""Keeping out of the way of CUDA graph captures.
+
+Releasing GPU memory takes a wait for the whole context, which invalidates any capture in it, and
+CUDA cannot be asked whether there is one. PyTorch's own hooks run too late, when the capture has
+begun. So the methods that begin and end one are wrapped, and hold a guard in between.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from tensorpier import _core
+
+_GUARD = "_tensorpier_guard"  # in a capturing object, and on a method that has been wrapped
+
+
+class _Capturer(NamedTuple):
+    kind: str
+    begin: str
+    ends: tuple[str, ...]
+
+
+_CAPTURERS = {
+    "torch.cuda.graphs": _Capturer(
+        "CUDAGraph", "capture_begin", ("capture_end", "capture_end_pre")
+    ),
+    "torch.accelerator.graphs": _Capturer("Graph", "capture_begin", ("capture_end",)),
+    "cupy.cuda.stream": _Capturer("_BaseStream", "begin_capture", ("end_capture",)),
+}
+
+
+@contextlib.contextmanager
+def capture_guard() -> Iterator[None]:
+    """Makes it safe to capture a CUDA graph inside. PyTorch's and CuPy's captures need none.
+
+    Meanwhile, GPU memory that this process lets go of stays held. A call that would wait for a
+    whole context raises `Unsupported` on this thread, and on any other it waits for the end.
+    """
+    guard = _core.CaptureGuard()
+    try:
+        yield
+    finally:
+        guard.release()
+
+
+def _guarding(begin: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(begin)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
+        guard = _core.CaptureGuard()
+        try:
+            result = begin(self, *arguments, **options)
+        except BaseException:
+            guard.release()
+            raise
+        vars(self)[_GUARD] = guard
+        return result
+
+    return wrapper
+
+
+def _unguarding(end: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(end)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return end(self, *arguments, **options)
+        finally:
+            if guard := vars(self).pop(_GUARD, None):
+                guard.release()
+
+    return wrapper
+
+
+def _wrap(module: ModuleType, capturer: _Capturer) -> None:
+    """A version of the framework that is built otherwise is left as it is."""
+    kind = getattr(module, capturer.kind, None)
+    begin = getattr(kind, capturer.begin, None)
+    ends = {name: getattr(kind, name) for name in capturer.ends if hasattr(kind, name)}
+    if not begin or not ends or hasattr(begin, _GUARD):
+        return
+
+    guarding = _guarding(begin)
+    setattr(guarding, _GUARD, True)
+    with contextlib.suppress(TypeError):  # the class is immutable
+        for name, end in ends.items():
+            setattr(kind, name, _unguarding(end))
+        setattr(kind, capturer.begin, guarding)
+
+
+class _WrappingLoader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        _wrap(module, _CAPTURERS[self._spec.name])
+
+
+class _Finder:
+    """Finds nothing itself, but sees a framework that is imported after the first connection."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _CAPTURERS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec and spec.loader:
+                spec.loader = _WrappingLoader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+_finder = _Finder()
+
+
+def watch_frameworks() -> None:
+    """Guards the captures of the frameworks that are imported, now or later. Imports none."""
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    for name, capturer in _CAPTURERS.items():
+        if module := sys.modules.get(name):
+            _wrap(module, capturer)

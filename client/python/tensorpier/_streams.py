@@ -1,0 +1,45 @@
+"""CUDA streams, as users and frameworks spell them."""
+
+import operator
+from typing import Any
+
+from tensorpier._errors import InvalidArgument, WrongType
+from tensorpier._names import is_from
+
+# As in tpier.h. All but the first are the array API's numbers too.
+WHOLE_CONTEXT = 0
+LEGACY = 1
+NO_WAIT = -1
+
+
+def stream_handle(stream: Any) -> int:
+    """What libtpier takes for a `stream=` argument."""
+    if stream is None:
+        return WHOLE_CONTEXT
+    if hasattr(stream, "__cuda_stream__"):
+        return _checked(_by_protocol(stream) or LEGACY)
+    if is_from(stream, "torch.cuda", "Stream"):
+        return _checked(stream.cuda_stream or LEGACY)
+    if is_from(stream, "cupy.cuda.stream", "_BaseStream"):
+        return _checked(stream.ptr or LEGACY)
+    return _checked(stream)
+
+
+def _by_protocol(stream: Any) -> Any:
+    answer = stream.__cuda_stream__
+    match answer() if callable(answer) else answer:  # it began as an attribute
+        case (0, handle):
+            return handle
+        case other:
+            raise WrongType(f"__cuda_stream__ gave {other!r}, and not (0, handle)")
+
+
+def _checked(handle: Any) -> int:
+    if isinstance(handle, bool) or not hasattr(handle, "__index__"):
+        raise WrongType(f"a stream is a framework's, or an integer, and not {handle!r}")
+    number = operator.index(handle)
+    if number == 0:
+        raise InvalidArgument("stream 0 is ambiguous; pass the stream itself, or 1 for the default")
+    if not NO_WAIT <= number < 1 << 63:
+        raise InvalidArgument(f"{number} is not a CUDA stream")
+    return number
