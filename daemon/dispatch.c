@@ -120,6 +120,8 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
         return keys_delete(&core->keys, peer, message);
     case MSG_LIST:
         return keys_list(&core->keys, peer, message, core->memory.now);
+    case MSG_CHANGES:
+        return key_changes_list(&core->keys.changes, peer, message, core->memory.now);
     case MSG_COPY:
         return handle_copy(core, peer, message);
     case MSG_HOLD:

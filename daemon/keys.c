@@ -115,6 +115,7 @@ static tpier_status key_store(struct keys *keys, struct key *key, struct stored_
     if (key->record)
         key_detach(keys, key);
     key_attach(keys, key, record, expires_at, owner);
+    key_changes_note(&keys->changes, key->name);
     return TPIER_OK;
 }
 
@@ -122,6 +123,7 @@ static tpier_status key_store(struct keys *keys, struct key *key, struct stored_
 static void key_remove(struct keys *keys, struct key *key)
 {
     key_detach(keys, key);
+    key_changes_note(&keys->changes, key->name);
     key_free_if_unused(keys, key);
 }
 
@@ -161,7 +163,8 @@ static void wake_waiters(struct key *key)
         if (record->version <= waiter->newer_than)
             continue;
 
-        tpier_status status = stored_record_send(record, waiter->pending.peer, waiter->pending.id);
+        tpier_status status =
+            stored_record_send(record, key->expires_at, waiter->pending.peer, waiter->pending.id);
         if (status)
             peer_send_status(waiter->pending.peer, waiter->pending.id, status);
         waiter_free(&waiter->pending);
@@ -177,6 +180,13 @@ void keys_deinit(struct keys *keys)
         key_detach(keys, key);
         key_free_if_unused(keys, key);
     }
+    key_changes_deinit(&keys->changes);
+}
+
+static tpier_status wrong_version(struct span name, uint64_t version, uint64_t expected)
+{
+    return error_set(TPIER_ERR_CONFLICT, "key %s is at version %" PRIu64 ", not %" PRIu64,
+                     label_quote(name.data, name.size).text, version, expected);
 }
 
 static tpier_status check_condition(const struct msg_put *put, uint64_t version)
@@ -195,8 +205,7 @@ static tpier_status check_condition(const struct msg_put *put, uint64_t version)
     if (!version)
         return error_set(TPIER_ERR_CONFLICT, "key %s does not exist, so is not at version %" PRIu64,
                          key.text, put->if_version);
-    return error_set(TPIER_ERR_CONFLICT, "key %s is at version %" PRIu64 ", not %" PRIu64, key.text,
-                     version, put->if_version);
+    return wrong_version(put->key, version, put->if_version);
 }
 
 static uint32_t record_flags(const struct msg_put *put)
@@ -251,7 +260,7 @@ tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message
     if (get->flags & ~(uint32_t)GET_PEEK)
         return error_set(TPIER_ERR_UNSUPPORTED, "unknown GET flags 0x%" PRIx32, get->flags);
     if (key && key_version(key) > get->newer_than) {
-        status = stored_record_send(key->record, peer, request->id);
+        status = stored_record_send(key->record, key->expires_at, peer, request->id);
         if (!status && !(get->flags & GET_PEEK))
             eviction_note_use(key->record);
         return status;
@@ -291,6 +300,8 @@ tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct mess
         return status;
     if (!key || !key->record)
         return not_found(request->delete.key, NULL, 0);
+    if (request->delete.if_version && request->delete.if_version != key_version(key))
+        return wrong_version(key->name, key_version(key), request->delete.if_version);
     key_remove(keys, key);
     peer_send_status(peer, request->id, TPIER_OK);
     return TPIER_OK;
@@ -367,8 +378,10 @@ int64_t keys_next_deadline(struct keys *keys)
 {
     const struct key_waiter *waiter = RB_MIN(deadline_tree, &keys->by_deadline);
     const struct key *key = RB_MIN(expiry_tree, &keys->by_expiry);
+    const int64_t own = MIN(waiter ? waiter->deadline : NEVER, key ? key->expires_at : NEVER);
+    const int64_t listener = key_changes_next_deadline(&keys->changes);
 
-    return MIN(waiter ? waiter->deadline : NEVER, key ? key->expires_at : NEVER);
+    return MIN(own, listener);
 }
 
 void keys_expire(struct keys *keys, int64_t now)
@@ -392,4 +405,5 @@ void keys_expire(struct keys *keys, int64_t now)
                          error_prefix(status, "the wait timed out"));
         waiter_free(&waiter->pending);
     }
+    key_changes_expire(&keys->changes, now);
 }

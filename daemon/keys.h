@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "daemon/key_changes.h"
 #include "daemon/stored_record.h"
 
 /* It exists while it has a record or a waiter. */
@@ -24,6 +25,7 @@ struct keys {
     RB_HEAD(key_tree, key) by_name;
     RB_HEAD(deadline_tree, key_waiter) by_deadline;
     RB_HEAD(expiry_tree, key) by_expiry;
+    struct key_changes changes;
     uint64_t count; /* that have a record */
     uint64_t last_version;
     uint64_t evicted;

@@ -63,6 +63,7 @@ tpier_status stored_record_new(struct peer *peer, struct span encoded, uint32_t 
     if (!created)
         return error_no_memory();
     *created = (struct stored_record){
+        .made_at = peer->peers->memory->now,
         .flags = flags,
         .encoded = { memcpy((char *)created + head_size, encoded.data, encoded.size),
                      encoded.size },
@@ -88,8 +89,10 @@ void stored_record_free(struct stored_record *record)
     free(record);
 }
 
-tpier_status stored_record_send(const struct stored_record *record, struct peer *peer, uint64_t id)
+tpier_status stored_record_send(const struct stored_record *record, int64_t expires_at,
+                                struct peer *peer, uint64_t id)
 {
+    const int64_t now = peer->peers->memory->now;
     tpier_status status = peer_check_budget(peer, record->encoded.size);
 
     if (status)
@@ -107,7 +110,8 @@ tpier_status stored_record_send(const struct stored_record *record, struct peer 
     struct message reply = {
         .type = MSG_RECORD,
         .id = id,
-        .record = { record->version, record->flags, record->encoded },
+        .record = { record->version, record->flags, record->encoded, now - record->made_at,
+                    expires_at == NEVER ? 0 : MAX(expires_at - now, 1) },
     };
     peer_send(peer, &reply, -1);
     return TPIER_OK;

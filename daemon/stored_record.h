@@ -5,6 +5,7 @@
 
 struct stored_record {
     uint64_t version;
+    int64_t made_at;
     uint32_t flags; /* RECORD_* */
     uint32_t n_tensors;
     uint64_t bytes; /* of its tensors' elements */
@@ -19,5 +20,5 @@ MUST_USE tpier_status stored_record_new(struct peer *peer, struct span encoded, 
 void stored_record_free(struct stored_record *record);
 
 /* Replies with the record, and gives the peer a hold for each tensor. */
-MUST_USE tpier_status stored_record_send(const struct stored_record *record, struct peer *peer,
-                                         uint64_t id);
+MUST_USE tpier_status stored_record_send(const struct stored_record *record, int64_t expires_at,
+                                         struct peer *peer, uint64_t id);

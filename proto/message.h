@@ -28,6 +28,9 @@ enum {
     PUT_EVICTABLE = 8
 };
 enum {
+    CHANGES_MUST_LIST = 1
+};
+enum {
     GET_PEEK = 1
 };
 enum {
@@ -110,6 +113,7 @@ enum message_role {
     M(0x0024, LOCATE,         locate,         ROLE_REQUEST, 0) \
     M(0x0025, DELETE_CHANNEL, delete_channel, ROLE_REQUEST, 0) \
     M(0x0040, RECALL,         recall,         ROLE_REQUEST, 0) \
+    M(0x0070, CHANGES,        changes,        ROLE_REQUEST, 0) \
     M(0x0101, RELEASE,        release,        ROLE_NOTICE,  0) \
     M(0x0102, UNMAPPED,       unmapped,       ROLE_NOTICE,  0) \
     M(0x0103, FORK,           fork,           ROLE_NOTICE,  1) \
@@ -132,6 +136,7 @@ enum message_role {
     M(0x0220, OPENED,         opened,         ROLE_REPLY,   1) \
     M(0x0221, LEASED,         leased,         ROLE_REPLY,   0) \
     M(0x0240, RECALLED,       recalled,       ROLE_REPLY,   0) \
+    M(0x0270, CHANGE_PAGE,    change_page,    ROLE_REPLY,   0) \
     M(0x0301, HOST_SEGMENT,   host_segment,   ROLE_EVENT,   1) \
     M(0x0302, CUDA_SEGMENT,   cuda_segment,   ROLE_EVENT,   0) \
     M(0x0303, SEGMENT_GONE,   segment_gone,   ROLE_EVENT,   0) \
@@ -143,8 +148,9 @@ enum message_role {
 #define FIELDS_PUT(F)          F(BYTES, key) F(U32, flags) F(U64, if_version) F(BYTES, record) \
                                F(I64, ttl)
 #define FIELDS_GET(F)          F(BYTES, key) F(U64, newer_than) F(I64, timeout) F(U32, flags)
-#define FIELDS_DELETE(F)       F(BYTES, key)
+#define FIELDS_DELETE(F)       F(BYTES, key) F(U64, if_version)
 #define FIELDS_LIST(F)         F(BYTES, prefix) F(BYTES, after)
+#define FIELDS_CHANGES(F)      F(BYTES, prefix) F(U64, epoch) F(U64, position) F(I64, timeout)
 #define FIELDS_COPY(F)         F(BYTES, pairs) F(BYTES, scale_shape) F(BYTES, scale) \
                                F(BYTES, shift_shape) F(BYTES, shift)
 #define FIELDS_STATS(F)
@@ -164,8 +170,10 @@ enum message_role {
                                F(U64, life)
 #define FIELDS_TENSOR(F)       F(BYTES, descriptor)
 #define FIELDS_STORED(F)       F(U64, version)
-#define FIELDS_RECORD(F)       F(U64, version) F(U32, flags) F(BYTES, record)
+#define FIELDS_RECORD(F)       F(U64, version) F(U32, flags) F(BYTES, record) F(I64, age) \
+                               F(I64, ttl)
 #define FIELDS_KEY_PAGE(F)     F(U32, more) F(BYTES, entries)
+#define FIELDS_CHANGE_PAGE(F)  F(U64, epoch) F(U64, position) F(U32, flags) F(BYTES, entries)
 #define FIELDS_COUNTERS(F)     COUNTERS(F)
 #define FIELDS_GPU_LIST(F)     F(BYTES, entries)
 #define FIELDS_HOST_SEGMENT(F) F(U64, segment) F(U64, size) F(U32, flags)
@@ -202,10 +210,11 @@ enum message_role {
     F(U64, keys_evicted) F(U64, keys_expired) F(U64, client_bytes_limit)
 
 /* The entries of lists. Each goes behind its own length, so that it can gain fields. */
-#define ENTRIES(E) E(KEY_ENTRY, key_entry) E(GPU_ENTRY, gpu_entry)
+#define ENTRIES(E) E(KEY_ENTRY, key_entry) E(CHANGE_ENTRY, change_entry) E(GPU_ENTRY, gpu_entry)
 
 #define FIELDS_KEY_ENTRY(F) \
     F(BYTES, key) F(U64, version) F(U32, flags) F(U32, tensors) F(U64, bytes) F(I64, ttl)
+#define FIELDS_CHANGE_ENTRY(F) F(BYTES, key)
 #define FIELDS_GPU_ENTRY(F) \
     F(UUID, gpu) F(BYTES, name) F(U64, bytes_used) F(U64, bytes_reserved) F(U64, bytes_limit)
 

@@ -407,6 +407,12 @@ typedef struct tpier_meta {
     const char *value;
 } tpier_meta;
 
+/*
+ * The metadata key under which a relay, such as tpier-bridge, notes where a record has been.
+ * Readers find that entry in `route` and not in `meta`, so a record that they pass on is their own.
+ */
+#define TPIER_META_ROUTE "tensorpier.route"
+
 /* Makes a record, which copies the text and retains the tensors. Names and keys must be unique. */
 TPIER_API TPIER_MUST_USE tpier_status tpier_record_new(const tpier_named_tensor *tensors,
                                                        size_t n_tensors, const tpier_meta *meta,
@@ -422,6 +428,10 @@ typedef struct tpier_record_info {
     bool writable;     /* it came from a writable key, or to a writable receiver */
     uint64_t sequence; /* its place in its channel, from 0 */
     uint64_t dropped;  /* the records that a `keep_last` group has missed since its last */
+    int64_t age;       /* from a key: how long before the get it was put */
+    int64_t ttl;       /* from a key: what was left of its ttl then, or 0 if it has none */
+    bool evictable;
+    const char *route; /* see TPIER_META_ROUTE; NULL if it has none */
 } tpier_record_info;
 
 /* The result lives as long as the record. */
@@ -467,6 +477,10 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_key_get(tpier_connection *connection
 TPIER_API TPIER_MUST_USE tpier_status tpier_key_delete(tpier_connection *connection,
                                                        const char *key);
 
+/* The same, but gives TPIER_ERR_CONFLICT if the key is at another version. 0 stands for any. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_key_delete_version(tpier_connection *connection,
+                                                               const char *key, uint64_t version);
+
 typedef struct tpier_key_info {
     const char *key;
     uint64_t version;
@@ -486,6 +500,25 @@ typedef bool (*tpier_key_visitor)(const tpier_key_info *key, void *context);
 TPIER_API TPIER_MUST_USE tpier_status tpier_key_list(tpier_connection *connection,
                                                      const char *prefix, tpier_key_visitor visit,
                                                      void *context);
+
+/* How far a program has followed the changes under one prefix. It starts as all zeros. */
+typedef struct tpier_key_cursor {
+    uint64_t epoch; /* the same for all clients of a daemon, until that restarts */
+    uint64_t position;
+    bool must_list; /* what changed before this is unknown, so list the prefix now */
+} tpier_key_cursor;
+
+typedef bool (*tpier_change_visitor)(const char *key, void *context);
+
+/*
+ * Visits keys under `prefix` that were put or removed since the cursor, each once, and advances it.
+ * It waits for a first change, and visits none if the timeout ends. It sets `must_list` instead at
+ * the first call, after a restart of the daemon, and for a caller that has fallen far behind. The
+ * visitor may use the connection. If it returns false, the call fails with TPIER_ERR_INTERRUPTED.
+ */
+TPIER_API TPIER_MUST_USE tpier_status
+tpier_key_list_changes(tpier_connection *connection, const char *prefix, tpier_key_cursor *cursor,
+                       int64_t timeout, tpier_change_visitor visit, void *context);
 
 /* ---- Channels ----------------------------------------------------------------------------- */
 

@@ -163,16 +163,22 @@ tpier_status tpier_key_get(tpier_connection *connection, const char *key,
     return status;
 }
 
-tpier_status tpier_key_delete(tpier_connection *connection, const char *key)
+tpier_status tpier_key_delete_version(tpier_connection *connection, const char *key,
+                                      uint64_t version)
 {
     struct full_name full;
     tpier_status status = name_qualify(connection, "key", key, &full);
 
     if (status)
         return status;
-    return connection_call(connection,
-                           &(struct message){ .type = MSG_DELETE, .delete = { full.span } },
-                           MSG_DONE, NULL, NULL);
+    return connection_call(
+        connection, &(struct message){ .type = MSG_DELETE, .delete = { full.span, version } },
+        MSG_DONE, NULL, NULL);
+}
+
+tpier_status tpier_key_delete(tpier_connection *connection, const char *key)
+{
+    return tpier_key_delete_version(connection, key, 0);
 }
 
 struct listing {

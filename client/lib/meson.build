@@ -4,6 +4,7 @@ tpier_whole = static_library(
   'copy_on_write.c', 'dlpack.c', 'full_name.c', 'job.c', 'keys.c', 'ledger.c', 'local_copy.c',
   'names.c', 'process.c', 'reaper.c', 'record.c', 'remote_copy.c', 'span.c', 'tensor.c', 'views.c',
   'capture_guard.c', 'ordering.c', 'pinning.c',
+  'key_changes.c',
   'channel/end.c', 'channel/loan.c', 'channel/receiver.c', 'channel/reserve.c', 'channel/send.c',
   'channel/sender.c', 'channel/stock.c', 'channel/unpack.c', 'channel/wait.c',
   c_args: '-DTPIER_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),

@@ -60,7 +60,10 @@ tpier_status record_builder_read_meta(struct record_builder *builder, struct rec
 
         if (status)
             return status;
-        builder_add_meta(builder, key, value);
+        if (span_compare(key, span_of_string(TPIER_META_ROUTE)) == 0)
+            builder->record->info.route = builder_text(builder, value);
+        else
+            builder_add_meta(builder, key, value);
     }
     return record_read_end(reader);
 }
@@ -199,6 +202,9 @@ tpier_status record_accept(tpier_connection *connection, const struct msg_record
     *record = builder.record;
     builder.record->info.version = reply->version;
     builder.record->info.writable = writable;
+    builder.record->info.evictable = reply->flags & RECORD_EVICTABLE;
+    builder.record->info.age = reply->age;
+    builder.record->info.ttl = reply->ttl;
     return accept_tensors(connection, &reader, writable, &builder)
                ?: record_builder_read_meta(&builder, &reader);
 }
