@@ -63,7 +63,7 @@ subdir('copy')
 subdir('daemon')
 subdir('client')
 
-check = dependency('check', required: get_option('tests'))
+check = dependency('check', required: get_option('tests'), static: for_wheel)
 if check.found()
   subdir('tests')
 endif

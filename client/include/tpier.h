@@ -315,11 +315,26 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_copy_on_write(tpier_tensor *t
 
 /*
  * Fills in a TPIER_SPAN of `span_size` bytes, with no request to the daemon. Refuses a view whose
- * offsets do not fit `index_size` bytes, or that mdspan's layout_stride cannot express.
+ * offsets do not fit `index_size` bytes, that mdspan's layout_stride cannot express, or whose
+ * elements are misaligned. <tpier_mdspan.hpp> offers it to C++.
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_span(const tpier_tensor *tensor,
                                                         size_t index_size, void *span,
                                                         size_t span_size);
+
+typedef struct tpier_ipc_handle {
+    uint8_t handle[64]; /* a cudaIpcMemHandle_t */
+    uint64_t offset;    /* of the first element, in bytes from the address that opening gives */
+    char uuid[41];      /* of the GPU, as nvidia-smi prints it */
+} tpier_ipc_handle;
+
+/*
+ * Says where a tensor in the daemon's GPU memory lies, for cudaIpcOpenMemHandle() in a program
+ * without tensorpier. It neither starts CUDA nor waits for queued work. The daemon does not know of
+ * that program, so keep the tensor until it has closed the handle.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_ipc_handle(const tpier_tensor *tensor,
+                                                              tpier_ipc_handle *ipc);
 
 /* ---- Copies ------------------------------------------------------------------------------- */
 

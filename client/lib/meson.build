@@ -3,7 +3,7 @@ tpier_whole = static_library(
   'admin.c', 'arguments.c', 'autostart.c', 'block.c', 'call.c', 'connection.c', 'copy.c',
   'copy_on_write.c', 'dlpack.c', 'full_name.c', 'job.c', 'keys.c', 'ledger.c', 'local_copy.c',
   'names.c', 'process.c', 'reaper.c', 'record.c', 'remote_copy.c', 'span.c', 'tensor.c', 'views.c',
-  'capture_guard.c', 'ordering.c', 'pinning.c',
+  'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c',
   'key_changes.c',
   'channel/end.c', 'channel/loan.c', 'channel/receiver.c', 'channel/reserve.c', 'channel/send.c',
   'channel/sender.c', 'channel/stock.c', 'channel/unpack.c', 'channel/wait.c',
@@ -47,7 +47,9 @@ shared_library(
   install: true,
 )
 
-install_headers('../include/tpier.h', '../include/tpier_versioned.h', status_header)
+install_headers(
+  '../include/tpier.h', '../include/tpier_mdspan.hpp', '../include/tpier_versioned.h', status_header,
+)
 import('pkgconfig').generate(
   name: 'tpier',
   description: 'Exchange DLPack tensors between processes without copying',

@@ -1,9 +1,13 @@
 # nvcc on PATH may be a link or a wrapper, so ask it where its headers are.
 steps = run_command(nvcc, '--dryrun', '-E', '-x', 'cu', '/dev/null', check: true).stderr()
+cuda_library_dirs = []
 if steps.contains('INCLUDES="-I')
+  # From CUDA 13, libcu++ has a directory of its own.
+  include_dir = steps.split('INCLUDES="-I')[1].split('"')[0]
   cuda_headers = declare_dependency(
-    compile_args: '-isystem' + steps.split('INCLUDES="-I')[1].split('"')[0],
+    compile_args: ['-isystem' + include_dir, '-isystem' + include_dir / 'cccl'],
   )
+  cuda_library_dirs += import('fs').parent(include_dir) / 'lib'
 endif
 
 # sm_100 and sm_120 need 12.8.

@@ -32,10 +32,11 @@ def test_the_wheel_holds_the_package_and_two_programs(wheel, tmp_path):
         f"tensorpier/{path.name}"
         for path in (SOURCE_DIR / "client/python/tensorpier").glob("*.py*")
     }
-    binaries = sorted(set(names) - sources - {"tensorpier/py.typed"})
+    sources |= {"tensorpier/py.typed", "tensorpier/tpier_mdspan.hpp"}
+    binaries = sorted(set(names) - sources)
 
     assert "-abi3-" in wheel.name
-    assert {*sources, "tensorpier/py.typed", "tensorpier/_core.pyi"} <= set(names)
+    assert {*sources, "tensorpier/_core.pyi"} <= set(names)
     assert [name.rpartition("/")[2] for name in binaries] == ["tpier", "tpierd", "_core.abi3.so"]
     for name in binaries:
         dynamic = subprocess.check_output(["readelf", "--dynamic", tmp_path / name], text=True)

@@ -3,6 +3,7 @@
 #include "tests/support/runner.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
 
 struct framework_driver cu;
 
@@ -16,7 +17,10 @@ static void *open_library(const char *path)
 
 void select_driver(void)
 {
-    if (!on_real_gpu())
+    /* Lazily, a kernel's first use would wait for queued work, which a test may be holding back. */
+    if (on_real_gpu())
+        setenv("CUDA_MODULE_LOADING", "EAGER", false);
+    else
         open_library(find_built("tests/sim/driver/libcuda.so.1"));
 }
 

@@ -12,6 +12,12 @@ sim_framework = declare_dependency(
   dependencies: [runner, util, cuda_headers, dl],
 )
 
+# The example that knows only CUDA's runtime, with a runtime that can use the simulator.
+executable(
+  'open_ipc_handle', '../../examples/open_ipc_handle.c', 'runtime.c',
+  dependencies: [gpu, cuda_headers],
+)
+
 # Each mutant is the whole simulator, with its soname, round one kernel that has one fault.
 mutate = find_program('mutate.sh')
 mutants = []

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum {
@@ -46,6 +47,31 @@ bool on_real_gpu(void)
     return getenv("TPIER_TEST_GPU") != NULL;
 }
 
+/* TPIER_TEST_SHARD=I/N runs every Nth test, from the Ith. Each counts itself in shared memory. */
+static struct {
+    unsigned long index;
+    unsigned long count;
+    unsigned long *started;
+} shard;
+
+static void skip_unless_in_shard(void)
+{
+    if ((*shard.started)++ % shard.count != shard.index)
+        skip_test("another shard's");
+}
+
+static bool use_shard(TCase *tests, const char *text)
+{
+    char *end;
+
+    shard.index = strtoul(text, &end, 10);
+    shard.count = *end == '/' ? strtoul(end + 1, &end, 10) : 0;
+    shard.started = mmap(NULL, sizeof *shard.started, PROT_READ | PROT_WRITE,
+                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    tcase_add_checked_fixture(tests, skip_unless_in_shard, NULL);
+    return !*end && shard.index < shard.count && shard.started != MAP_FAILED;
+}
+
 /* check keeps no test names in its results, but its own TAP log has them. Skips need rewriting. */
 static int report(FILE *log)
 {
@@ -71,8 +97,13 @@ int main(void)
     Suite *suite = suite_create(program_invocation_short_name);
     TCase *tests = tcase_create(program_invocation_short_name);
     FILE *log = tmpfile();
+    const char *shard_text = getenv("TPIER_TEST_SHARD");
     char log_path[32];
 
+    if (shard_text && !use_shard(tests, shard_text)) {
+        fputs("TPIER_TEST_SHARD must be like 0/4, or 3/4\n", stderr);
+        return EXIT_FAILURE;
+    }
     if (!log) {
         perror("tmpfile");
         return EXIT_FAILURE;

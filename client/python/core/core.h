@@ -159,6 +159,19 @@ void view_release_buffer(PyObject *self, Py_buffer *buffer);
 /* Leaves all but the usual cases to the subclass's _numpy_by_buffer(). */
 PyObject *view_numpy(PyObject *self, PyObject *unused);
 
+/*
+ * An array of one element, which is at `*element` and not yet set. It keeps the tensor's memory.
+ * The arguments are borrowed.
+ */
+PyObject *ndarray_of_one(PyObject *dtype, tpier_tensor *tensor, PyObject *connection,
+                         void **element);
+
+/* ---- kernels.c */
+
+PyObject *view_mdspan(PyObject *self, PyObject *const *arguments, Py_ssize_t count,
+                      PyObject *names);
+PyObject *view_ipc_handle(PyObject *self, PyObject *unused);
+
 /* ---- import.c */
 
 PyObject *from_capsule(PyObject *module, PyObject *capsule);

@@ -16,6 +16,11 @@ enum {
     WRITEABLE = 0x400,
 };
 
+struct array_head {
+    PyObject ob_base;
+    void *data;
+};
+
 static struct {
     bool is_loaded; /* even if it could not be used */
     PyTypeObject *array_type;
@@ -68,6 +73,16 @@ static int type_code_of(const char *format)
     return format[0] == 'Z' ? format[1] - 'a' + 'A' : format[0];
 }
 
+/* Takes `array`, which may be NULL. */
+static PyObject *keeping(PyObject *array, tpier_tensor *tensor, PyObject *connection)
+{
+    PyObject *owner = array ? view_new(view_type, tpier_tensor_retain(tensor), connection) : NULL;
+
+    if (!owner || numpy.set_base_object(array, owner) < 0)
+        Py_CLEAR(array);
+    return array;
+}
+
 static PyObject *array_of(tpier_tensor *tensor, const char *format, PyObject *connection)
 {
     const tpier_tensor_info *info = tpier_tensor_describe(tensor);
@@ -85,10 +100,22 @@ static PyObject *array_of(tpier_tensor *tensor, const char *format, PyObject *co
         descr ? numpy.new_from_descr(numpy.array_type, descr, info->ndim, shape, strides, data,
                                      info->read_only ? 0 : WRITEABLE, NULL)
               : NULL;
-    PyObject *owner = array ? view_new(view_type, tpier_tensor_retain(tensor), connection) : NULL;
-    if (!owner || numpy.set_base_object(array, owner) < 0)
-        Py_CLEAR(array);
-    return array;
+    return keeping(array, tensor, connection);
+}
+
+PyObject *ndarray_of_one(PyObject *dtype, tpier_tensor *tensor, PyObject *connection,
+                         void **element)
+{
+    if (!numpy.is_loaded && !load_numpy())
+        return NULL;
+    if (!numpy.array_type)
+        return PyErr_Format(ExportError, "this NumPy is newer than tensorpier; upgrade tensorpier");
+
+    PyObject *array =
+        numpy.new_from_descr(numpy.array_type, Py_NewRef(dtype), 0, NULL, NULL, NULL, 0, NULL);
+    if (array)
+        *element = ((struct array_head *)array)->data;
+    return keeping(array, tensor, connection);
 }
 
 PyObject *view_numpy(PyObject *self, PyObject *unused)

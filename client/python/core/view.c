@@ -373,6 +373,11 @@ static PyMethodDef methods[] = {
     { "is_pinned", is_pinned, METH_NOARGS,
       "Whether it is on the \"pinned\" device, and this process has a CUDA context that sees it "
       "so." },
+    { "mdspan", METHOD(view_mdspan), METH_FASTCALL | METH_KEYWORDS,
+      "mdspan($self, /, index_type='int64')\n--\n\n"
+      "A tpier::span to pass to a kernel by value, as a NumPy array that keeps the memory." },
+    { "ipc_handle", view_ipc_handle, METH_NOARGS,
+      "Where a GPU tensor lies. Keep it until the program that opens the handle has closed it." },
     { "__dlpack__", METHOD(view_dlpack), METH_FASTCALL | METH_KEYWORDS, NULL },
     { "__dlpack_device__", dlpack_device, METH_NOARGS, NULL },
     { "_permute", permute, METH_O, NULL },

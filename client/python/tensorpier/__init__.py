@@ -23,6 +23,7 @@ from tensorpier._errors import (
     WrongType,
 )
 from tensorpier._jobs import Job
+from tensorpier._kernels import IpcHandle, get_include
 from tensorpier._names import DeviceType
 from tensorpier._pier import Pier, Record, connect
 from tensorpier._tensor import Tensor
@@ -39,6 +40,7 @@ __all__ = [
     "Error",
     "ExportError",
     "InvalidArgument",
+    "IpcHandle",
     "Job",
     "NotFound",
     "OutOfMemory",
@@ -56,6 +58,7 @@ __all__ = [
     "WrongType",
     "capture_guard",
     "connect",
+    "get_include",
 ]
 
 # Tracebacks and pickles then name these as users do.

@@ -1,7 +1,7 @@
 core_sources = []
 foreach name : [
   'arguments', 'buffer', 'capture_guard', 'channel', 'connection', 'copies', 'errors', 'export',
-  'import', 'indexing', 'module', 'ndarray', 'record', 'view',
+  'import', 'indexing', 'kernels', 'module', 'ndarray', 'record', 'view',
 ]
   core_sources += '../core/@0@.c'.format(name)
 endforeach
@@ -23,8 +23,9 @@ python_package = [shared_module(
 package_sources = [
   '__init__.py', '_channels.py', '_core.pyi', '_daemon.py', '_errors.py', '_inputs.py', '_jobs.py',
   '_leaving.py', '_names.py', '_pickling.py', '_pier.py', '_tensor.py', '_terms.py', '_values.py',
-  '_capture.py', '_cuda_array.py', '_streams.py', 'py.typed',
+  '_capture.py', '_cuda_array.py', '_kernels.py', '_streams.py', 'py.typed',
 ]
+package_sources += '../../include/tpier_mdspan.hpp' # for kernels that Python compiles
 python.install_sources(package_sources, subdir: 'tensorpier')
 
 # These copies make the build directory importable.

@@ -1,0 +1,106 @@
+/* What a kernel, or a program without tensorpier, needs to reach a tensor. */
+#include "core.h"
+
+enum {
+    INDEX_TYPES = 2 /* int32 and int64 */
+};
+
+static PyObject *call_helper(const char *name, PyObject *arguments)
+{
+    PyObject *module = arguments ? PyImport_ImportModule("tensorpier._kernels") : NULL;
+    PyObject *helper = module ? PyObject_GetAttrString(module, name) : NULL;
+    PyObject *result = helper ? PyObject_CallObject(helper, arguments) : NULL;
+
+    Py_XDECREF(helper);
+    Py_XDECREF(module);
+    Py_XDECREF(arguments);
+    return result;
+}
+
+/* A program names its index types in one or two ways, so the latest of each size is remembered. */
+static bool read_index_type(PyObject *object, bool *wide)
+{
+    static PyObject *latest[INDEX_TYPES];
+
+    *wide = !object || object == latest[true];
+    if (*wide || object == latest[false])
+        return true;
+
+    PyObject *answer = call_helper("is_wide", PyTuple_Pack(1, object));
+    if (!answer)
+        return false;
+    *wide = answer == Py_True;
+    Py_DECREF(answer);
+
+    PyObject *earlier = latest[*wide];
+    latest[*wide] = Py_NewRef(object);
+    Py_XDECREF(earlier);
+    return true;
+}
+
+/* A borrowed reference. */
+static PyObject *span_dtype(int rank, bool wide)
+{
+    static PyObject *dtypes[TPIER_MAX_DIMS + 1][INDEX_TYPES];
+
+    if (!dtypes[rank][wide])
+        dtypes[rank][wide] = call_helper("span_dtype", Py_BuildValue("ii", rank, wide));
+    return dtypes[rank][wide];
+}
+
+static PyObject *span_of(tpier_tensor *tensor, bool wide, PyObject *connection)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    const size_t index_size = wide ? sizeof(int64_t) : sizeof(int32_t);
+    const size_t size = sizeof(void *) + 2 * (size_t)info->ndim * index_size;
+    PyObject *dtype = span_dtype(info->ndim, wide);
+    void *span = NULL;
+    PyObject *array = dtype ? ndarray_of_one(dtype, tensor, connection, &span) : NULL;
+    tpier_status status;
+
+    if (!array)
+        return NULL;
+    /* The first use of a GPU may take seconds. */
+    if (info->device_type == kDLCPU && !info->pinned)
+        status = tpier_tensor_span(tensor, index_size, span, size);
+    else
+        WITHOUT_GIL(status, tpier_tensor_span(tensor, index_size, span, size));
+    if (status && failed(status))
+        Py_CLEAR(array);
+    return array;
+}
+
+PyObject *view_mdspan(PyObject *self, PyObject *const *arguments, Py_ssize_t count, PyObject *names)
+{
+    const Py_ssize_t named = names ? PyTuple_Size(names) : 0;
+    tpier_tensor *tensor = NULL;
+    bool wide;
+
+    if (count + named > 1 ||
+        (named && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(names, 0), "index_type")))
+        return PyErr_Format(WrongType, "mdspan() takes only index_type");
+    if (!read_index_type(count + named ? arguments[0] : NULL, &wide) ||
+        !(tensor = view_tensor(self)))
+        return NULL;
+
+    PyObject *array = span_of(tensor, wide, ((struct view *)self)->connection);
+    tpier_tensor_release(tensor);
+    return array;
+}
+
+PyObject *view_ipc_handle(PyObject *self, PyObject *unused)
+{
+    tpier_tensor *tensor = view_tensor(self);
+    tpier_ipc_handle ipc;
+
+    (void)unused;
+    if (!tensor)
+        return NULL;
+
+    tpier_status status = tpier_tensor_ipc_handle(tensor, &ipc);
+    tpier_tensor_release(tensor);
+    if (failed(status))
+        return NULL;
+    return call_helper("IpcHandle", Py_BuildValue("y#Ks", ipc.handle, (Py_ssize_t)sizeof ipc.handle,
+                                                  (unsigned long long)ipc.offset, ipc.uuid));
+}
