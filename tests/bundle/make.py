@@ -1,0 +1,125 @@
+"""Gathers the GPU bundle from a build with -Dwheel=true. Usage: make.py BUILD_DIR BUNDLE_DIR
+
+The bundle has the shape of a checkout with a build in it, so tests find their files as ever.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+SOURCE_DIR = Path(__file__).resolve().parents[2]
+MIB = 1 << 20
+MOST_BYTES = 40 * MIB
+GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread)\.so|ld-linux)\b")
+
+SOURCES = [
+    *["LICENSE", "pyproject.toml", "bench/gpu*.py", "bench/python.py", "examples/*.py"],
+    *["tests/*.py", "tests/bundle/*.py", "tests/cli/*.py", "tests/gpu/*.py", "tests/python/*.py"],
+]
+WHEEL = ["daemon/tpierd", "client/cli/tpier", "client/python/tensorpier/*"]
+EXAMPLES = ["examples/mdspan", "examples/open_ipc_handle"]
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True)
+
+
+def introspect(build_dir: Path, what: str) -> Any:
+    return json.loads((build_dir / f"meson-info/intro-{what}.json").read_text())
+
+
+def is_binary(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+def device_programs(build_dir: Path) -> Iterator[Path]:
+    """The check programs that can reach a driver, all of which do so through one function."""
+    for test in introspect(build_dir, "tests"):
+        program = Path(test["cmd"][0])
+        if is_binary(program) and " select_driver\n" in output_of("nm", program):
+            yield program
+
+
+def simulator_files(build_dir: Path) -> Iterator[Path]:
+    for target in introspect(build_dir, "targets"):
+        path = Path(target["filename"][0])
+        runs = target["type"] in ("executable", "shared library", "shared module")
+        if runs and path.is_relative_to(build_dir / "tests/sim"):
+            yield path
+
+
+def is_needed(source: Path) -> bool:
+    """Spares each run the loading of tests that never ask for a GPU."""
+    if not source.name.startswith("test_") or source.parent.name == "gpu":
+        return True
+    return source.parent.name != "bundle" and bool(re.search(r"gpu|device", source.read_text()))
+
+
+def matching(directory: Path, patterns: list[str]) -> Iterator[Path]:
+    for pattern in patterns:
+        found = [path for path in directory.glob(pattern) if path.is_file()]
+        if not found:
+            sys.exit(f"gpu-bundle: nothing matches {directory / pattern}")
+        yield from found
+
+
+def place(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, destination)
+    if is_binary(destination):
+        subprocess.run(["strip", "--strip-unneeded", destination], check=True)
+
+
+def check_portable(binary: Path, build_dir: Path) -> list[int]:
+    """Gives the newest version of glibc that it needs, which must be all that it needs."""
+    dynamic = output_of("readelf", "--dynamic", "--version-info", binary)
+    for library in re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic):
+        if not GLIBC.match(library):
+            sys.exit(f"gpu-bundle: {binary} needs {library}")
+    if f"{build_dir}/".encode() in binary.read_bytes():
+        sys.exit(f"gpu-bundle: {binary} holds a path into {build_dir}")
+    versions = re.findall(r"GLIBC_(\d+)\.(\d+)", dynamic)
+    return max(([int(major), int(minor)] for major, minor in versions), default=[2, 0])
+
+
+def revision() -> str:
+    command = ["git", "-C", str(SOURCE_DIR), "describe", "--always", "--dirty"]
+    if not shutil.which("git"):
+        return "unknown"
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "unknown"
+
+
+def main(build_dir: Path, bundle_dir: Path) -> None:
+    programs = list(device_programs(build_dir))
+    built = {*programs, *simulator_files(build_dir), *matching(build_dir, WHEEL + EXAMPLES)}
+
+    bundle_dir.mkdir()
+    for path in built:
+        place(path, bundle_dir / "build" / path.relative_to(build_dir))
+    for path in filter(is_needed, matching(SOURCE_DIR, SOURCES)):
+        place(path, bundle_dir / path.relative_to(SOURCE_DIR))
+    place(SOURCE_DIR / "tests/bundle/run", bundle_dir / "run")
+
+    files = [path for path in bundle_dir.rglob("*") if path.is_file()]
+    glibc = max(check_portable(path, build_dir) for path in filter(is_binary, files))
+    manifest = {
+        "revision": revision(),
+        "glibc": glibc,
+        "programs": [str(path.relative_to(build_dir)) for path in programs],
+    }
+    (bundle_dir / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+    size = sum(path.stat().st_size for path in files)
+    if size > MOST_BYTES:
+        sys.exit(f"gpu-bundle: it has grown to {size / MIB:.0f} MiB, past {MOST_BYTES // MIB} MiB")
+    print(f"{bundle_dir}: {size / MIB:.0f} MiB; it needs glibc {glibc[0]}.{glibc[1]} or later")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]))
