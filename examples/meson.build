@@ -12,7 +12,7 @@ cuda_runtime = [
 ]
 executable('open_ipc_handle', 'open_ipc_handle.c', dependencies: cuda_runtime)
 
-add_languages('cpp', native: false)
+# Without exceptions and guarded statics, it needs no C++ library.
 executable(
   'mdspan',
   custom_target(
@@ -20,7 +20,8 @@ executable(
     output: 'mdspan.o',
     depfile: 'mdspan.o.d',
     command: [
-      nvcc, '-c', '-std=c++17', '--gpu-architecture=compute_75', '-Xcompiler=-fPIE',
+      nvcc, '-c', '-std=c++17', '--gpu-architecture=compute_75',
+      '-Xcompiler=-fPIE,-fno-exceptions,-fno-threadsafe-statics',
       get_option('werror') ? ['--Werror=all-warnings'] : [],
       dlpack_include == '' ? [] : ['-isystem', dlpack_include],
       '-I', meson.project_source_root() / 'client/include',
@@ -28,7 +29,6 @@ executable(
       '-MD', '-MF', '@DEPFILE@', '-o', '@OUTPUT@', '@INPUT@',
     ],
   ),
-  link_language: 'cpp',
-  link_args: ['-static-libstdc++', '-static-libgcc'],
+  link_language: 'c',
   dependencies: [tpier_static, cuda_runtime],
 )

@@ -14,7 +14,7 @@ from jobs import Case, Job, Outcome
 SAMPLE = 10  # a rehearsal runs one test in this many
 SKIPPED = "skipped: "
 OTHER_SHARD = SKIPPED + "another shard's"
-CHECK_RESULT = re.compile(r"^(\S+):\d+:([PFE]):(\w+):(\w+):(\d+): (.*)$", re.MULTILINE)
+CHECK_RESULT = re.compile(r"^(\S+):\d+:([PFES]):(\w+):(\w+):(\d+): (.*)$", re.MULTILINE)
 
 
 class Unavailable(Exception):
