@@ -77,9 +77,16 @@ static tpier_status step_on_host(struct job *job, int64_t step)
 static tpier_status step_on_gpu(struct job *job, int64_t step)
 {
     struct copy_job *copy = CONTAINER_OF(job, struct copy_job, job);
+    struct gpu_pool *gpu = gpu_at(copy, copy->stage.device);
 
+    for (; copy->blocks_registered < count_blocks(copy); copy->blocks_registered++) {
+        struct segment *segment = block_at(copy, copy->blocks_registered)->segment;
+
+        if (pool_is_pinned(segment->pool))
+            gpu_pool_register(gpu, segment);
+    }
     (void)step;
-    return gpu_pool_step(gpu_at(copy, copy->stage.device), &copy->stage.on_device);
+    return gpu_pool_step(gpu, &copy->stage.on_device);
 }
 
 static void run_next_stage(struct job *job, tpier_status status)

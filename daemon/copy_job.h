@@ -11,8 +11,9 @@
 struct copy_job {
     struct pending pending;
     struct core *core;
-    struct copy_batch batch; /* its devices are indexes into the core's GPUs */
-    struct buffer blocks;    /* pointers, each with a reference */
+    struct copy_batch batch;  /* its devices are indexes into the core's GPUs */
+    struct buffer blocks;     /* pointers, each with a reference */
+    size_t blocks_registered; /* the pinned ones among so many, by its first step on a GPU */
     uint64_t n_pairs;
 
     size_t charged; /* against the budget of the daemon's buffers */

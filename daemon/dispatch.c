@@ -75,6 +75,14 @@ static tpier_status handle_fork(struct core *core, struct peer *parent, int sock
                ?: ends_hold_blocks(parent, &child->holds, false);
 }
 
+static tpier_status handle_process(struct peer *peer)
+{
+    fd_close(&peer->pidfd);
+    if (!inbox_take_fd(&peer->inbox, &peer->pidfd))
+        return error_set(TPIER_ERR_PROTOCOL, "malformed PROCESS frame: no descriptor came with it");
+    return TPIER_OK;
+}
+
 static tpier_status handle_resume(struct peer *peer, struct span blocks)
 {
     tpier_status status = holds_keep_only(&peer->holds, blocks);
@@ -163,6 +171,8 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
             return error_set(TPIER_ERR_PROTOCOL,
                              "malformed FORK frame: no descriptor came with it");
         return handle_fork(core, peer, fd);
+    case MSG_PROCESS:
+        return handle_process(peer);
     case MSG_RESUME:
         return handle_resume(peer, message->resume.blocks);
     case MSG_CLOSE:

@@ -1,6 +1,7 @@
 #include "daemon/gpu_pool.h"
 
 #include "daemon/log.h"
+#include "daemon/pinned_pool.h"
 #include "gpu/registry.h"
 
 #include <stdlib.h>
@@ -36,6 +37,7 @@ static tpier_status leave(struct gpu_pool *pool, tpier_status status)
         pool->cause = failure;
         pool->lost = true;
         log_error("%s is unusable from now on: %s", pool->pool.name, failure.message);
+        return check_alive(&pool->pool);
     }
     return error_restore(&failure);
 }
@@ -43,6 +45,12 @@ static tpier_status leave(struct gpu_pool *pool, tpier_status status)
 tpier_status gpu_pool_step(struct gpu_pool *pool, struct device_batch *batch)
 {
     return leave(pool, enter(pool) ?: device_engine_step(pool->engine, batch));
+}
+
+void gpu_pool_register(struct gpu_pool *pool, struct segment *pinned)
+{
+    if (enter(pool) == TPIER_OK)
+        pinned_segment_register(pinned, pool->gpu);
 }
 
 static tpier_status create_segment(struct segment *segment, uint64_t size)

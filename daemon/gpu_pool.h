@@ -36,3 +36,6 @@ void gpu_pool_deinit(struct gpu_pool *pool);
 
 /* Runs a batch's next step. Only on the pool's lane, from a job with as many steps as the batch. */
 MUST_USE tpier_status gpu_pool_step(struct gpu_pool *pool, struct device_batch *batch);
+
+/* Lets the steps that follow reach a pinned segment by DMA, if it can. Only on the pool's lane. */
+void gpu_pool_register(struct gpu_pool *pool, struct segment *pinned);

@@ -54,6 +54,7 @@ struct peer *peer_new(struct peers *peers, pid_t pid)
         .pid = pid,
         .name = label_quote("", 0),
         .last_moved = peers->memory->now,
+        .pidfd = -1,
         .new_socket = -1,
     };
     LIST_INSERT_HEAD(&peers->all, peer, link);
@@ -79,6 +80,7 @@ void peer_free(struct peer *peer)
     peer_hang_up(peer);
     ends_detach_all(peer);
     holds_deinit(&peer->holds);
+    fd_close(&peer->pidfd);
     fd_close(&peer->new_socket);
     mark_clean(peer);
     LIST_REMOVE(peer, link);

@@ -33,6 +33,7 @@ struct peer {
     LIST_ENTRY(peer) link;
     enum peer_state state;
     pid_t pid;
+    int pidfd; /* from the process itself, if it uses a GPU: it holds in any PID namespace */
     uid_t uid;
     bool is_reader; /* it may change nothing */
     struct label name;
@@ -78,7 +79,7 @@ void peer_free(struct peer *peer);
 
 /*
  * For a peer whose socket has closed: ends its part in channels, and drops its ephemeral keys and
- * what it held on the host. True if its process may still have GPU memory open, which it then keeps
+ * what no GPU could be using. True if it has other memory, which it then keeps
  * until it is freed.
  */
 bool peer_hang_up(struct peer *peer);

@@ -94,8 +94,9 @@ tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle,
     return absent();
 }
 
-void gpu_memory_unimport(struct gpu *gpu, uint64_t address)
+bool gpu_memory_unimport(struct gpu *gpu, uint64_t address)
 {
+    return true;
 }
 
 tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory)
@@ -114,6 +115,11 @@ tpier_status gpu_host_register(struct gpu *gpu, void *mapping, uint64_t size, bo
 
 void gpu_host_unregister(struct gpu *gpu, void *mapping)
 {
+}
+
+bool gpu_host_is_registered(uint64_t address, uint64_t size)
+{
+    return false;
 }
 
 tpier_status gpu_module_load(struct gpu *gpu, const void *image, struct gpu_module **module)

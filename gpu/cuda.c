@@ -1,10 +1,9 @@
-/* gpu.h on the CUDA driver, but for what waits.c has. */
+/* gpu.h on the CUDA driver, but for what waits.c and registration.c have. */
 #include "gpu/context.h"
 #include "util/system.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 /* Most copies end within this time, which is about what sleeping and waking would cost. */
 #define SPIN_BEFORE_SLEEP (MILLISECOND / 20)
@@ -164,9 +163,9 @@ tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle,
     return status;
 }
 
-void gpu_memory_unimport(struct gpu *gpu, uint64_t address)
+bool gpu_memory_unimport(struct gpu *gpu, uint64_t address)
 {
-    IN_CONTEXT_QUIETLY(gpu, cuda_driver.IpcCloseMemHandle(address));
+    return !context_enter(gpu) && !context_leave(cuda_driver.IpcCloseMemHandle(address));
 }
 
 tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory)
@@ -179,48 +178,6 @@ void gpu_pinned_free(struct gpu *gpu, void *memory)
 {
     if (memory)
         IN_CONTEXT_QUIETLY(gpu, cuda_driver.MemFreeHost(memory));
-}
-
-static tpier_status register_with(struct gpu *gpu, void *mapping, uint64_t size, unsigned flags)
-{
-    flags |= CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-
-    tpier_status status = IN_CONTEXT(gpu, cuda_driver.MemHostRegister(mapping, size, flags),
-                                     "cannot pin host memory");
-
-    /* Drivers keep some of their memory from forked children, which need this. */
-    if (!status)
-        madvise(mapping, size, MADV_DOFORK);
-    return status;
-}
-
-static bool pins_read_only(const struct gpu *gpu)
-{
-    const CUdevice_attribute attribute = CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED;
-    int supported;
-
-    return driver_load() == TPIER_OK &&
-           !cuda_driver.DeviceGetAttribute(&supported, attribute, gpu->device) && supported;
-}
-
-tpier_status gpu_host_register(struct gpu *gpu, void *mapping, uint64_t size, bool writable)
-{
-    if (writable || pins_read_only(gpu))
-        return register_with(gpu, mapping, size, writable ? 0 : CU_MEMHOSTREGISTER_READ_ONLY);
-
-    /* The driver needs to write only as it takes the pages. */
-    if (mprotect(mapping, size, PROT_READ | PROT_WRITE) < 0)
-        return error_set(TPIER_ERR_DEVICE,
-                         "this GPU cannot pin memory that the process may only read");
-
-    tpier_status status = register_with(gpu, mapping, size, 0);
-    mprotect(mapping, size, PROT_READ);
-    return status;
-}
-
-void gpu_host_unregister(struct gpu *gpu, void *mapping)
-{
-    IN_CONTEXT_QUIETLY(gpu, cuda_driver.MemHostUnregister(mapping));
 }
 
 tpier_status gpu_module_load(struct gpu *gpu, const void *image, struct gpu_module **module)

@@ -209,6 +209,26 @@ bool driver_is_running(void)
            driver_load() == TPIER_OK;
 }
 
+static const char *advice_on(CUresult result)
+{
+    switch (result) {
+    case CUDA_ERROR_OUT_OF_MEMORY:
+        return "; free some in the processes that nvidia-smi lists";
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+        return "; the process that ran that work must restart to use CUDA again";
+    default:
+        return "";
+    }
+}
+
 tpier_status driver_check(CUresult result, const char *doing)
 {
     const char *name;
@@ -224,5 +244,5 @@ tpier_status driver_check(CUresult result, const char *doing)
     tpier_status status = result == CUDA_ERROR_OUT_OF_MEMORY ? TPIER_ERR_FULL : TPIER_ERR_DEVICE;
     if (cuda_driver.GetErrorName(result, &name) || cuda_driver.GetErrorString(result, &meaning))
         return error_set(status, "%s: CUDA error %d", doing, (int)result);
-    return error_set(status, "%s: %s (%s)", doing, meaning, name);
+    return error_set(status, "%s: %s (%s)%s", doing, meaning, name, advice_on(result));
 }

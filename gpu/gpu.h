@@ -77,7 +77,9 @@ MUST_USE tpier_status gpu_memory_export(struct gpu *gpu, uint64_t address,
                                         struct gpu_handle *handle);
 MUST_USE tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle,
                                         uint64_t *address);
-void gpu_memory_unimport(struct gpu *gpu, uint64_t address);
+
+/* False if the memory may still be open, as after a sticky error. */
+bool gpu_memory_unimport(struct gpu *gpu, uint64_t address);
 
 MUST_USE tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory);
 void gpu_pinned_free(struct gpu *gpu, void *memory);
@@ -86,6 +88,9 @@ void gpu_pinned_free(struct gpu *gpu, void *memory);
 MUST_USE tpier_status gpu_host_register(struct gpu *gpu, void *mapping, uint64_t size,
                                         bool writable);
 void gpu_host_unregister(struct gpu *gpu, void *mapping);
+
+/* Whether a range lies in one such mapping, as it must for a GPU to copy it in place. */
+bool gpu_host_is_registered(uint64_t address, uint64_t size);
 
 MUST_USE tpier_status gpu_module_load(struct gpu *gpu, const void *image,
                                       struct gpu_module **module);

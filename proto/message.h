@@ -124,6 +124,7 @@ enum message_role {
     M(0x0121, GIVE_BACK,      give_back,      ROLE_NOTICE,  0) \
     M(0x0122, DETACH,         detach,         ROLE_NOTICE,  0) \
     M(0x0140, SESSION,        session,        ROLE_NOTICE,  0) \
+    M(0x0130, PROCESS,        process,        ROLE_NOTICE,  1) \
     M(0x0201, DONE,           done,           ROLE_REPLY,   0) \
     M(0x0202, FAILED,         failed,         ROLE_REPLY,   0) \
     M(0x0203, WELCOME,        welcome,        ROLE_REPLY,   0) \
@@ -195,6 +196,7 @@ enum message_role {
 #define FIELDS_LEASED(F)         F(U64, block) F(U64, segment) F(U64, base) F(U64, size) \
                                  F(U32, slot) F(U32, lease)
 #define FIELDS_LIFELINE(F)
+#define FIELDS_PROCESS(F)
 
 #define FIELDS_SESSION(F)  F(U64, session)
 #define FIELDS_RECALL(F)   F(U64, session)

@@ -50,6 +50,7 @@ system_support = declare_dependency(
 )
 support = static_library(
   'support', 'support/channels.c', 'support/daemon.c', 'support/places.c', 'support/raw.c',
+  'support/gpu_work.c',
   dependencies: system_support,
 )
 link_args = {'channel_costs': '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray'}
@@ -57,6 +58,7 @@ foreach name : [
   'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
   'memory', 'views', 'copy_many', 'copy_frames', 'jobs', 'channels', 'channel_lifetimes',
   'channel_kills', 'channel_scribbles', 'channel_threads', 'channel_costs', 'channel_gpu',
+  'gpu_lifetimes', 'pinned', 'several_gpus',
 ]
   test(
     name,

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define PREFAULTED_SIZE MIB
 
@@ -64,6 +66,16 @@ static tpier_status map_host_segment(const struct segment *segment, bool writabl
     return status;
 }
 
+void introduce_process(tpier_connection *connection)
+{
+    const int pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
+
+    /* Without one, the daemon goes by credentials, which a forked child's first message gives. */
+    if (pidfd >= 0)
+        connection_notify(connection, &(struct message){ .type = MSG_PROCESS }, pidfd);
+    connection_send(connection);
+}
+
 /* Opening takes a millisecond, so it is done without the lock. The driver counts reopenings. */
 static tpier_status open_gpu_segment(const struct block *block)
 {
@@ -72,9 +84,8 @@ static tpier_status open_gpu_segment(const struct block *block)
     uint64_t address;
     int ordinal;
 
-    /* A forked child must first speak, for the daemon to know which process has the memory open. */
     connection_lock(block->connection);
-    connection_send(block->connection);
+    introduce_process(block->connection);
     connection_unlock(block->connection);
 
     tpier_status status = block_ordinal(block, &ordinal);

@@ -34,8 +34,9 @@ struct segment {
     uint64_t n_borrowers;
     int64_t close_at; /* if it is still idle, and open */
     bool offered;     /* UNMAPPED has been sent */
-    bool retired;     /* it is to be withdrawn, once it has been closed */
-    bool withdrawn;   /* it is out of the ledger, and goes with its last borrower */
+    bool stuck;   /* it could not be closed, so the daemon must keep it while this process lives */
+    bool retired; /* it is to be withdrawn, once it has been closed */
+    bool withdrawn; /* it is out of the ledger, and goes with its last borrower */
 };
 
 struct block {
@@ -142,6 +143,9 @@ MUST_USE tpier_status block_ordinal(const struct block *block, int *ordinal);
 uint64_t block_gpu_mask(const struct block *block);
 
 /* The rest need the connection's lock. */
+
+/* Before a GPU is given a segment: tells the daemon whose end to wait for if the socket closes. */
+void introduce_process(tpier_connection *connection);
 
 /* Closes one that is idle and open, and may free it. It drops the lock, and may wait for a GPU. */
 void segment_close(tpier_connection *connection, struct segment *segment);

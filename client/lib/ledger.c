@@ -94,9 +94,9 @@ void segment_close(tpier_connection *connection, struct segment *segment)
     struct gpu *gpu;
 
     connection_unlock(connection);
-    if (gpu_context(ordinal, &gpu) == TPIER_OK)
-        gpu_memory_unimport(gpu, address);
+    const bool closed = gpu_context(ordinal, &gpu) == TPIER_OK && gpu_memory_unimport(gpu, address);
     connection_lock(connection);
+    segment->stuck |= !closed;
     connection->ledger.may_offer = true;
 }
 
@@ -339,7 +339,7 @@ static void offer_segments(tpier_connection *connection)
     struct segment *segment;
 
     RB_FOREACH(segment, segment_tree, &connection->ledger.segments) {
-        if (segment->offered || !segment_is_idle(segment) || segment->fd >= 0 ||
+        if (segment->offered || segment->stuck || !segment_is_idle(segment) || segment->fd >= 0 ||
             segment->writable_address)
             continue;
         segment->offered = true;
@@ -394,6 +394,7 @@ void ledger_after_fork(struct ledger *ledger)
     RB_FOREACH(segment, segment_tree, &ledger->segments) {
         if (!uuid_is_host(segment->gpu))
             segment->writable_address = 0;
+        segment->stuck = false;
         segment->pinnings[0].state = segment->pinnings[1].state = PINNING_NONE;
     }
 }

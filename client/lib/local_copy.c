@@ -79,6 +79,11 @@ static tpier_status add_pair(struct local_copy *copy, const tpier_copy_pair *pai
     if (status)
         return status;
 
+    if (pair->src->block->on_gpu)
+        block_pin_if_possible(pair->dst->block, true);
+    if (pair->dst->block->on_gpu)
+        block_pin_if_possible(pair->src->block, !pair->src->info.read_only);
+
     /* A copy-on-write mapping shows what is written to the block that it came from. */
     uint64_t origin;
     src.has_alias = copy_on_write_origin(pair->src->block, &origin) && origin >= written.least &&

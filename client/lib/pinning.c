@@ -35,8 +35,7 @@ static tpier_status pin_mapping(tpier_connection *connection, struct segment *se
     if (pinning->refusal)
         return error_set(TPIER_ERR_DEVICE, "%s", pinning->refusal);
 
-    /* A forked child must first speak, for the daemon to know whose GPU work to wait out. */
-    connection_send(connection);
+    introduce_process(connection);
     begin_change(connection, pinning);
 
     const bool is_pinned =

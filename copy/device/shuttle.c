@@ -205,16 +205,53 @@ static void bring_to_device(struct shuttle *shuttle, struct copy_layout *piece,
                                   &shuttle->unpackings[shuttle->n_unpackings++]);
 }
 
+/* Its size if it is one stretch of bytes on both sides, and otherwise 0. */
+static uint64_t flat_size(const struct copy_layout *piece)
+{
+    uint64_t size = 1;
+
+    for (int i = 0; i < piece->rank; i++) {
+        const struct copy_dim *dim = &piece->dims[i];
+
+        if (dim->extent > 1 && (dim->dst != 1 || dim->src != 1))
+            return 0;
+        size *= (uint64_t)dim->extent;
+    }
+    return piece->dst_type == SCALAR_BYTE ? size : 0;
+}
+
+static bool is_worth_a_dma(uint64_t size, bool alone)
+{
+    return alone || size >= LEAST_DIRECT_BYTES;
+}
+
+/* The size of a piece whose host side the GPU can take just as it lies, and otherwise 0. */
+static uint64_t size_in_place(const struct copy_layout *piece, enum copy_route route, bool alone)
+{
+    const uint64_t size = route == COPY_WITHIN_DEVICE ? 0 : flat_size(piece);
+    const uint64_t on_host = route == COPY_TO_DEVICE ? piece->src : piece->dst;
+
+    return size && is_worth_a_dma(size, alone) && gpu_host_is_registered(on_host, size) ? size : 0;
+}
+
 tpier_status shuttle_add(struct shuttle *shuttle, struct copy_layout *piece, enum copy_route route,
                          bool alone)
 {
+    const uint64_t in_place = size_in_place(piece, route, alone);
     struct shape shape;
 
     shuttle->busy = true;
+    if (in_place && route == COPY_TO_DEVICE)
+        return gpu_stream_upload(shuttle->stream, piece->dst, (void *)(uintptr_t)piece->src,
+                                 in_place);
+    if (in_place)
+        return gpu_stream_download(shuttle->stream, (void *)(uintptr_t)piece->dst, piece->src,
+                                   in_place);
+
     bring_to_device(shuttle, piece, route);
     shape_init(&shape, piece);
     if (route != COPY_WITHIN_DEVICE && shape_is_flat(&shape) &&
-        (alone || shape.elements * shape.dst_width >= LEAST_DIRECT_BYTES))
+        is_worth_a_dma((uint64_t)(shape.elements * shape.dst_width), alone))
         return transfer_directly(shuttle, &shape, route);
     if (!alone && suits_a_batch(&shape)) {
         add_to_table(shuttle, &shape);

@@ -4,7 +4,8 @@
  *     host view <-CPU-> pinned buffer <-DMA-> device buffer <-kernel-> device view
  *
  * The CPU only packs, and the GPU permutes and converts. Small pieces share one DMA in each
- * direction and one launch of the batch kernel.
+ * direction and one launch of the batch kernel. A flat piece in registered memory needs neither
+ * buffer.
  */
 #pragma once
 

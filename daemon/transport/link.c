@@ -6,7 +6,11 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
+
+/* For a process that cannot be watched: far longer than a driver takes to end its work. */
+#define BLIND_QUARANTINE_SECONDS 5
 
 struct link {
     uv_poll_t poll;
@@ -60,9 +64,30 @@ tpier_status link_open(struct links *links, struct peer *peer, int socket)
     return link_new(links, peer, socket, &link);
 }
 
+/* Gives a descriptor that is readable once the peer's process has ended, or -1 if it has. */
+static int watch_process(struct peer *peer)
+{
+    const struct itimerspec quarantine = { .it_value.tv_sec = BLIND_QUARANTINE_SECONDS };
+    int fd = peer->pidfd;
+
+    peer->pidfd = -1;
+    if (fd < 0 && peer->pid > 0) {
+        fd = (int)syscall(SYS_pidfd_open, peer->pid, 0);
+        if (fd < 0 && errno == ESRCH)
+            return -1;
+    }
+
+    if (fd >= 0)
+        return fd;
+    fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    if (fd >= 0 && timerfd_settime(fd, 0, &quarantine, NULL) < 0)
+        fd_close(&fd);
+    return fd;
+}
+
 /*
  * A closed socket does not prove that the process's kernels have stopped, since the driver may
- * clean up later. So a peer keeps its GPU memory until its process has ended.
+ * clean up later. So a peer keeps its GPU and pinned memory until its process has ended.
  */
 static void hang_up(struct link *link)
 {
@@ -71,8 +96,9 @@ static void hang_up(struct link *link)
 
     link_close(link);
 
-    bool uses_gpu = peer_hang_up(peer) && peer->pid > 0;
-    int pidfd = uses_gpu ? (int)syscall(SYS_pidfd_open, peer->pid, 0) : -1;
+    /* A forked child speaks before it gives memory to a GPU. */
+    const bool has_spoken = peer->state != PEER_FORKED;
+    const int pidfd = peer_hang_up(peer) && has_spoken ? watch_process(peer) : -1;
     if (pidfd >= 0 && link_new(links, peer, pidfd, &link) == TPIER_OK)
         link->awaits_exit = true;
     else

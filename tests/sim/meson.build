@@ -67,6 +67,7 @@ test(
   executable(
     'test_conformance',
     'conformance/ipc.c', 'conformance/kernels.c', 'conformance/memory.c', 'conformance/rig.c',
+    'conformance/registration.c',
     'conformance/startup.c', 'conformance/streams.c', 'conformance/suite.c',
     dependencies: [sim_framework, copy],
   ),

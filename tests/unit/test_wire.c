@@ -128,6 +128,7 @@ START_TEST(every_message_has_its_golden_bytes)
         { MSG_RELEASE, .release.holds = WORDS(7, 2) },
         { MSG_UNMAPPED, .unmapped.segment = 2 },
         { .type = MSG_FORK },
+        { .type = MSG_PROCESS },
         { MSG_RESUME, .resume.blocks = WORDS(7) },
         { .type = MSG_CLOSE },
         { MSG_CANCEL, .cancel.request = 5 },

@@ -3,6 +3,7 @@
 #include "tests/sim/conformance/suite.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -65,10 +66,54 @@ START_TEST(a_child_forked_after_init_is_refused)
     ck_assert_int_ge(child, 0);
     if (child == 0)
         _exit(cu.Init(0) != CUDA_ERROR_NOT_INITIALIZED ||
+              cu.DeviceGetCount(&(int){ 0 }) != CUDA_ERROR_NOT_INITIALIZED ||
               cu.MemAlloc(&address, BLOCK) != CUDA_ERROR_NOT_INITIALIZED);
     ck_assert_int_eq(waitpid(child, &status, 0), child);
     ck_assert_int_eq(status, 0);
     assert_cuda(cu.MemAlloc(&address, BLOCK));
+}
+END_TEST
+
+START_TEST(looking_before_init_leaves_a_child_free_to_start)
+{
+    int version;
+    int status;
+
+    framework_load();
+    assert_cuda(cu.DriverGetVersion(&version));
+    ck_assert_int_ge(version / 1000, CUDA_VERSION / 1000);
+    ck_assert_int_eq(cu.DeviceGetCount(&(int){ 0 }), CUDA_ERROR_NOT_INITIALIZED);
+
+    pid_t child = fork();
+    ck_assert_int_ge(child, 0);
+    if (child == 0) {
+        framework_start(0);
+        new_block();
+        _exit(0);
+    }
+    ck_assert_int_eq(waitpid(child, &status, 0), child);
+    ck_assert_int_eq(status, 0);
+}
+END_TEST
+
+static bool is_active(CUdevice device)
+{
+    unsigned flags;
+    int active;
+
+    assert_cuda(cu.DevicePrimaryCtxGetState(device, &flags, &active));
+    return active;
+}
+
+START_TEST(a_primary_context_is_active_once_it_is_retained)
+{
+    CUcontext context;
+
+    framework_load();
+    assert_cuda(cu.Init(0));
+    ck_assert(!is_active(0) && !is_active(0));
+    assert_cuda(cu.DevicePrimaryCtxRetain(&context, 0));
+    ck_assert(is_active(0));
 }
 END_TEST
 
@@ -139,6 +184,23 @@ START_TEST(uuids_follow_devices_that_are_reordered_or_hidden)
 }
 END_TEST
 
+START_TEST(a_device_may_be_chosen_by_the_start_of_its_uuid)
+{
+    char name[16];
+
+    framework_load();
+
+    const struct census all = take_census("0,1");
+    const CUuuid *last = &all.uuids[all.count - 1];
+    const uint8_t *bytes = (const uint8_t *)last->bytes;
+    snprintf(name, sizeof name, "GPU-%02x%02x%02x%02x", bytes[0], bytes[1], bytes[2], bytes[3]);
+
+    const struct census chosen = take_census(name);
+    ck_assert_int_eq(chosen.count, 1);
+    ck_assert_mem_eq(&chosen.uuids[0], last, sizeof *last);
+}
+END_TEST
+
 START_TEST(retaining_does_not_make_current)
 {
     CUcontext context;
@@ -203,9 +265,12 @@ void add_startup_tests(TCase *tests)
     tcase_add_test(tests, errors_have_names);
     tcase_add_test(tests, calls_need_init);
     tcase_add_test(tests, a_child_forked_after_init_is_refused);
+    tcase_add_test(tests, looking_before_init_leaves_a_child_free_to_start);
+    tcase_add_test(tests, a_primary_context_is_active_once_it_is_retained);
     tcase_add_test(tests, hiding_every_device_leaves_none);
     tcase_add_test(tests, the_machine_may_have_no_device);
     tcase_add_test(tests, uuids_follow_devices_that_are_reordered_or_hidden);
+    tcase_add_test(tests, a_device_may_be_chosen_by_the_start_of_its_uuid);
     tcase_add_test(tests, retaining_does_not_make_current);
     tcase_add_test(tests, a_context_is_current_in_one_thread);
     tcase_add_test(tests, the_last_release_destroys_what_the_context_holds);

@@ -3,9 +3,21 @@
 #include "tests/sim/driver/sim.h"
 #include "tests/sim/tally.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 __attribute__((visibility("default"))) struct tally sim_tally;
+
+/* For a process whose memory a test cannot read. */
+__attribute__((destructor)) static void save_tally(void)
+{
+    const char *path = getenv("TPIER_SIM_TALLY");
+    FILE *file = path ? fopen(path, "wbe") : NULL;
+
+    if (path && (!file || fwrite(&sim_tally, sizeof sim_tally, 1, file) != 1 || fclose(file)))
+        sim_abort("cannot write the tally to %s", path);
+}
 
 #define DESCRIBE_CALL(name, version) { "cu" #name, version, (void *)sim_##name },
 
