@@ -85,8 +85,8 @@ static struct transfer_side keep_geometry(struct copy_batch *batch, const struct
     return side;
 }
 
-static void get_view(const struct copy_batch *batch, const struct transfer_side *side,
-                     struct view *view)
+void transfer_side_get_view(const struct copy_batch *batch, const struct transfer_side *side,
+                            struct view *view)
 {
     const int64_t *dims = dims_of(batch, side);
 
@@ -173,7 +173,7 @@ static struct footprint footprint_of(const struct copy_batch *batch,
 
     if (transfer->flat)
         return footprint;
-    get_view(batch, side, &view);
+    transfer_side_get_view(batch, side, &view);
 
     const struct view_reach reach = view_reach(&view);
     footprint.low += (uint64_t)reach.low;
@@ -267,6 +267,14 @@ static int device_near_sources(const struct copy_batch *batch)
     return previous ? previous->src.device : COPY_HOST;
 }
 
+uint64_t copy_batch_extend_temporary(struct copy_batch *batch, uint64_t size)
+{
+    const uint64_t offset = ROUND_UP(batch->temporary.size, SAVED_ALIGNMENT);
+
+    batch->temporary.size = MIN(offset + size, TOO_LARGE);
+    return offset;
+}
+
 /* Adds a transfer into the temporary, and has the one at `index` read from there. */
 static tpier_status save_source(struct copy_batch *batch, size_t index)
 {
@@ -274,7 +282,7 @@ static tpier_status save_source(struct copy_batch *batch, size_t index)
     struct view source;
     struct view saved;
 
-    get_view(batch, &transfer->src, &source);
+    transfer_side_get_view(batch, &transfer->src, &source);
     copy_temporary_view(&source, &saved);
 
     struct transfer saving = {
@@ -286,11 +294,10 @@ static tpier_status save_source(struct copy_batch *batch, size_t index)
         .phase = PHASE_SAVE_SOURCES,
         .flat = transfer->src.contiguous,
     };
-    saving.dst.address = ROUND_UP(batch->temporary.size, SAVED_ALIGNMENT);
+    saving.dst.address = copy_batch_extend_temporary(batch, saving.bytes);
     saving.dst.device = (int8_t)batch->temporary.device;
     saving.dst.in_temporary = true;
     transfer->src = saving.dst;
-    batch->temporary.size = MIN(saving.dst.address + saving.bytes, TOO_LARGE);
     return append(batch, &saving);
 }
 
@@ -332,6 +339,22 @@ tpier_status copy_batch_plan(struct copy_batch *batch, enum temporary_place plac
     return status;
 }
 
+bool copy_batch_may_overwrite(const struct copy_batch *batch, const struct copy_operand *operand)
+{
+    const struct view_reach reach = view_reach(operand->view);
+    const uint64_t first = operand->identity + operand->view->byte_offset;
+
+    for (size_t i = 0; i < copy_batch_count(batch); i++) {
+        const struct transfer *transfer = copy_batch_at(batch, i);
+        const struct footprint written = footprint_of(batch, transfer, true);
+
+        if (!transfer->dst.in_temporary && written.low < first + (uint64_t)reach.high &&
+            first + (uint64_t)reach.low < written.low + written.size)
+            return true;
+    }
+    return operand->has_alias;
+}
+
 size_t copy_batch_overhead(const struct copy_batch *batch)
 {
     return batch->transfers.capacity + batch->dims.capacity + batch->term_values.capacity;
@@ -363,8 +386,8 @@ void transfer_get_layout(const struct copy_batch *batch, const struct transfer *
     struct view to;
     struct view from;
 
-    get_view(batch, &transfer->dst, &to);
-    get_view(batch, &transfer->src, &from);
+    transfer_side_get_view(batch, &transfer->dst, &to);
+    transfer_side_get_view(batch, &transfer->src, &from);
     copy_layout_init(
         layout, (struct copy_side){ &to, transfer_side_address(batch, &transfer->dst), NULL },
         (struct copy_side){ &from, transfer_side_address(batch, &transfer->src), affine });

@@ -90,6 +90,12 @@ enum temporary_place {
 /* Comes after the last pair, and says what temporary is needed. */
 MUST_USE tpier_status copy_batch_plan(struct copy_batch *batch, enum temporary_place place);
 
+/* For a caller that reads something else while a planned batch runs, and must first save it. */
+bool copy_batch_may_overwrite(const struct copy_batch *batch, const struct copy_operand *operand);
+
+/* Adds `size` bytes to the temporary, and gives their offset. */
+uint64_t copy_batch_extend_temporary(struct copy_batch *batch, uint64_t size);
+
 static inline size_t copy_batch_count(const struct copy_batch *batch)
 {
     return batch->transfers.size / sizeof(struct transfer);
@@ -117,6 +123,10 @@ static inline uint64_t transfer_side_address(const struct copy_batch *batch,
 {
     return side->address + (side->in_temporary ? batch->temporary.base : 0);
 }
+
+/* Its `byte_offset` is 0, from the side's address. */
+void transfer_side_get_view(const struct copy_batch *batch, const struct transfer_side *side,
+                            struct view *view);
 
 void transfer_get_layout(const struct copy_batch *batch, const struct transfer *transfer,
                          struct copy_layout *layout);

@@ -339,13 +339,16 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_ipc_handle(const tpier_tensor
 /* ---- Copies ------------------------------------------------------------------------------- */
 
 /*
- * A scale or a shift: row-major values that broadcast to the destination's shape. All zeros is
- * none, and one number is `{ .values = &number }`. The values are read before the call returns.
+ * A scale or a shift, which broadcasts to the destination's shape. All zeros is none, and one
+ * number is `{ .values = &number }`. Row-major `values` are read before the call returns. A
+ * `tensor`, in their place, may have any strides, device and dtype that converts, and is read as a
+ * source is.
  */
 typedef struct tpier_term {
     const double *values;
     int32_t ndim;
     const int64_t *shape;
+    const tpier_tensor *tensor;
 } tpier_term;
 
 /* With either term, a copy is `dst[...] = src * scale + shift`, for the dtypes that convert. */

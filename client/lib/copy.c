@@ -5,42 +5,6 @@
 #include "client/lib/ordering.h"
 #include "client/lib/remote_copy.h"
 
-static tpier_status read_term(const char *name, const tpier_term *given, struct copy_term *term)
-{
-    struct view view;
-
-    term->values = (struct span){ 0 };
-    term->ndim = 0;
-    if (!given->values && !given->ndim)
-        return TPIER_OK;
-
-    tpier_status status =
-        view_init(&view, (DLDataType){ DTYPE_FLOAT, 64, 1 }, given->ndim, given->shape);
-    if (!status && !given->values && view_count(&view))
-        status = error_set(TPIER_ERR_INVALID, "it has a shape, but its values are NULL");
-    if (status)
-        return error_prefix(status, "the copy's %s", name);
-    term->values = (struct span){ (const uint8_t *)given->values, view_bytes(&view) };
-    term->ndim = view.ndim;
-    memcpy(term->shape, view.shape, (size_t)view.ndim * sizeof *view.shape);
-    return TPIER_OK;
-}
-
-static tpier_status read_terms(const tpier_term *scale, const tpier_term *shift,
-                               struct copy_affine *affine)
-{
-    return read_term("scale", scale, &affine->scale) ?: read_term("shift", shift, &affine->shift);
-}
-
-static tpier_status read_options(const tpier_copy_options *options, struct pairs *pairs)
-{
-    tpier_copy_options chosen;
-    tpier_status status = options_read(&chosen, sizeof chosen, options);
-
-    pairs->stream = chosen.stream;
-    return status ? status : read_terms(&chosen.scale, &chosen.shift, &pairs->affine);
-}
-
 static tpier_status check_views(const struct view *to, const struct view *from,
                                 const struct copy_affine *affine)
 {
@@ -73,12 +37,13 @@ static void note_memory(const tpier_connection *connection, const tpier_copy_pai
                          !tpier_connection_shares(connection, pair->src);
 }
 
-/* Waits for the end unless `job` is given, which needs a connection. */
+/* Waits for the end unless `job` is given. Only then is `connection` sure to be one. */
 static tpier_status copy_here(tpier_connection *connection, const struct pairs *pairs,
                               tpier_job **job)
 {
+    const bool has_store = !pairs->is_private && connection_is_usable(connection);
     struct local_copy *copy;
-    tpier_status status = local_copy_new(pairs, &copy);
+    tpier_status status = local_copy_new(pairs, has_store ? connection : NULL, &copy);
 
     if (status)
         return status;
@@ -89,26 +54,44 @@ static tpier_status copy_here(tpier_connection *connection, const struct pairs *
     return status;
 }
 
-tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
-                               const tpier_copy_options *options)
+static tpier_status await_operands(tpier_connection *connection, const struct pairs *pairs)
 {
-    const tpier_copy_pair pair = { dst, src };
-    struct pairs pairs = { .items = &pair, .count = 1 };
-    tpier_status status = read_options(options, &pairs);
+    const uint64_t gpus = pairs->gpus | terms_gpu_mask(pairs->terms);
 
-    if (!status)
-        status = check_pair(&pair, &pairs.affine);
-    if (status || pair_is_empty(&pair))
+    return await_gpu_work(connection, gpus, pairs->stream) ?: terms_load(pairs->terms);
+}
+
+static tpier_status copy_one(const tpier_copy_pair *pair, struct terms *terms, void *stream)
+{
+    struct pairs pairs = { .items = pair, .count = 1, .terms = terms, .stream = stream };
+    tpier_status status = check_pair(pair, &terms->affine);
+
+    if (status || pair_is_empty(pair))
         return status;
 
-    tpier_connection *connection = dst->block->connection;
-    note_memory(connection, &pair, &pairs);
-    status = await_gpu_work(connection ?: src->block->connection, pairs.gpus, pairs.stream);
+    tpier_connection *connection = pair->dst->block->connection;
+    note_memory(connection, pair, &pairs);
+    status = await_operands(connection ?: pair->src->block->connection, &pairs);
     if (status)
         return status;
     if (remote_copy_is_possible(&pairs) && connection_is_usable(connection))
         return remote_copy(connection, &pairs, NULL);
-    return copy_here(NULL, &pairs, NULL);
+    return copy_here(connection, &pairs, NULL);
+}
+
+tpier_status tpier_tensor_copy(tpier_tensor *dst, const tpier_tensor *src,
+                               const tpier_copy_options *options)
+{
+    tpier_copy_options chosen;
+    struct terms terms;
+    tpier_status status = options_read(&chosen, sizeof chosen, options);
+
+    if (status)
+        return status;
+    status = terms_init(&terms, &chosen.scale, &chosen.shift)
+                 ?: copy_one(&(tpier_copy_pair){ dst, src }, &terms, chosen.stream);
+    terms_deinit(&terms);
+    return status;
 }
 
 static tpier_status check_pairs(const tpier_connection *connection, struct pairs *pairs)
@@ -120,7 +103,7 @@ static tpier_status check_pairs(const tpier_connection *connection, struct pairs
         if (pair_repeats(pairs, i))
             continue;
 
-        tpier_status status = check_pair(&pairs->items[i], &pairs->affine);
+        tpier_status status = check_pair(&pairs->items[i], &pairs->terms->affine);
         if (status)
             return error_prefix(status, "pair %zu", i);
         note_memory(connection, &pairs->items[i], pairs);
@@ -140,23 +123,25 @@ tpier_status tpier_tensor_copy_many(tpier_connection *connection, const tpier_co
                                     size_t n_pairs, const tpier_copy_options *options,
                                     tpier_job **job)
 {
-    struct pairs all = { .items = pairs, .count = n_pairs };
+    tpier_copy_options chosen;
+    struct terms terms;
+    struct pairs all = { .items = pairs, .count = n_pairs, .terms = &terms };
 
     REQUIRE(connection);
     if (n_pairs)
         REQUIRE(pairs);
 
-    tpier_status status = check_open(connection);
-    if (!status)
-        status = read_options(options, &all);
-    if (!status)
-        status = check_pairs(connection, &all);
-    if (!status)
-        status = await_gpu_work(connection, all.gpus, all.stream);
+    tpier_status status = check_open(connection) ?: options_read(&chosen, sizeof chosen, options);
     if (status)
         return status;
-    return remote_copy_is_possible(&all) ? remote_copy(connection, &all, job)
-                                         : copy_here(connection, &all, job);
+    all.stream = chosen.stream;
+    status = terms_init(&terms, &chosen.scale, &chosen.shift)
+                 ?: check_pairs(connection, &all) ?: await_operands(connection, &all);
+    if (!status)
+        status = remote_copy_is_possible(&all) ? remote_copy(connection, &all, job)
+                                               : copy_here(connection, &all, job);
+    terms_deinit(&terms);
+    return status;
 }
 
 tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor *src,
@@ -164,7 +149,7 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
 {
     tpier_clone_options chosen;
     tpier_tensor *created = NULL;
-    struct copy_affine affine;
+    struct terms terms;
     struct view from;
     struct view to;
     struct uuid gpu;
@@ -175,27 +160,27 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
     tensor_get_view(src, &from);
 
     tpier_status status = options_read(&chosen, sizeof chosen, options);
+    if (status)
+        return status;
+    status = terms_init(&terms, &chosen.scale, &chosen.shift);
     if (!status)
         status = view_init(&to, dtype_word(chosen.dtype) ? chosen.dtype : from.dtype, from.ndim,
                            from.shape);
     if (!status)
-        status = read_terms(&chosen.scale, &chosen.shift, &affine);
-    if (!status)
-        status = check_views(&to, &from, &affine);
+        status = check_views(&to, &from, &terms.affine);
     if (!status)
         status = tensor_choose_gpu(src, chosen.device, &gpu);
     /* No work can be queued on new memory. */
     if (!status)
-        status = await_gpu_work(connection, block_gpu_mask(src->block), chosen.stream);
+        status = await_gpu_work(connection, block_gpu_mask(src->block) | terms_gpu_mask(&terms),
+                                chosen.stream);
     if (!status)
         status = tensor_alloc(connection, &to, gpu, false, &created);
     if (!status && !tpier_connection_shares(connection, src))
         block_prefault(created->block);
     if (!status)
-        status =
-            tpier_tensor_copy(created, src,
-                              TPIER_OPTIONS(tpier_copy_options, .scale = chosen.scale,
-                                            .shift = chosen.shift, .stream = TPIER_STREAM_NONE));
+        status = copy_one(&(tpier_copy_pair){ created, src }, &terms, TPIER_STREAM_NONE);
+    terms_deinit(&terms);
 
     if (status)
         tpier_tensor_release(created);

@@ -74,7 +74,7 @@ tpier_status job_start_local(tpier_connection *connection, struct local_copy *co
 
     /* Without a thread, the job has ended by the time that the caller gets it. */
     created->local = copy;
-    if (local_copy_is_trivial(copy) || thread_start(&created->thread, run_locally, created))
+    if (!local_copy_suits_a_thread(copy) || thread_start(&created->thread, run_locally, created))
         run_locally(created);
     else
         created->thread_owner = getpid();

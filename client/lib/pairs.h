@@ -1,13 +1,12 @@
 /* The arguments of a copy, checked in full. Either the daemon or this process then runs them. */
 #pragma once
 
-#include "client/lib/tensor.h"
-#include "copy/copy.h"
+#include "client/lib/terms.h"
 
 struct pairs {
     const tpier_copy_pair *items;
     size_t count;
-    struct copy_affine affine;
+    struct terms *terms;
     void *stream;
 
     /* What checking has found. */

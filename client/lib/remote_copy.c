@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 enum {
-    MAX_SENT_TERM_BYTES = 16 << 20,
     REMEMBERED_HOLDS = 16, /* a batch mostly has many views of few blocks */
 };
 
@@ -23,8 +22,7 @@ struct request_writer {
 
 bool remote_copy_is_possible(const struct pairs *pairs)
 {
-    return !pairs->is_private &&
-           pairs->affine.scale.values.size + pairs->affine.shift.values.size <= MAX_SENT_TERM_BYTES;
+    return !pairs->is_private && !terms_are_large(pairs->terms);
 }
 
 static size_t count_stand_ins(const struct request_writer *writer)
@@ -139,7 +137,7 @@ tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs
             status = put_run(&writer, &pairs->items[first], end - first);
     }
     if (!status)
-        status = send_request(&writer, &pairs->affine, job);
+        status = send_request(&writer, &pairs->terms->affine, job);
 
     /* These releases follow the request, and a running copy keeps its blocks itself. */
     for (size_t i = 0; i < count_stand_ins(&writer); i++)

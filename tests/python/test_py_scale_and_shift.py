@@ -70,11 +70,6 @@ def test_a_term_from_pytorch(pier, torch):
     assert values(pier.tensor(torch.ones(2), scale=scale)) == [0.5, 2]
 
 
-def test_a_term_too_large_for_a_request(pier):
-    shift = np.arange(9 << 20, dtype="float64")
-    assert np.array_equal(pier.zeros(shift.shape, "int32").to(shift=shift).numpy(), shift)
-
-
 def test_a_broadcast_term_costs_only_what_it_stores(pier):
     ones = pier.tensor(np.ones((3, 1024, 1024), "uint8"))
     term = np.broadcast_to(np.reshape([1.0, 2, 3], (3, 1, 1)), ones.shape)

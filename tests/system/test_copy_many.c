@@ -251,6 +251,7 @@ START_TEST(bad_arguments_are_refused)
         { { DOUBLES(1), 1, NULL }, "scale: the shape of 1 dimensions is NULL" },
         { { DOUBLES(1), DIMS(-1) }, "negative extent" },
         { { DOUBLES(1, 2), DIMS(2) }, "scale: shape mismatch" },
+        { { DOUBLES(1), .tensor = tensor }, "scale: it has both a tensor and values" },
     };
 
     for (size_t i = 0; i < ARRAY_SIZE(terms); i++)

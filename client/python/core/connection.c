@@ -116,19 +116,23 @@ static PyObject *clone_view(PyObject *self, PyObject *arguments)
     tpier_tensor *src = NULL;
     tpier_tensor *tensor = NULL;
     PyObject *given[] = { NULL, NULL, NULL, Py_None, Py_None };
-    struct dims shapes[2];
-    tpier_status status;
+    struct terms terms;
+    tpier_status status = TPIER_OK;
 
     if (!PyArg_ParseTuple(arguments, "OOO|OOO&", &given[0], &given[1], &given[2], &given[3],
                           &given[4], convert_stream, &options.stream) ||
         !read_device(given[1], &options.device) || !read_dtype(given[2], &options.dtype) ||
-        !read_term(given[3], &shapes[0], &options.scale) ||
-        !read_term(given[4], &shapes[1], &options.shift) || !(src = view_tensor(given[0])))
+        !read_terms(given[3], given[4], &terms))
         return NULL;
-    WITHOUT_GIL(status, tpier_tensor_clone(connection_of(self), src, &options, &tensor));
+    options.scale = terms.scale;
+    options.shift = terms.shift;
+    src = view_tensor(given[0]);
+    if (src)
+        WITHOUT_GIL(status, tpier_tensor_clone(connection_of(self), src, &options, &tensor));
 
-    PyObject *result = give_tensor(self, status, tensor);
+    PyObject *result = src ? give_tensor(self, status, tensor) : NULL;
     tpier_tensor_release(src);
+    release_terms(&terms);
     return result;
 }
 

@@ -8,7 +8,7 @@ struct job {
 
 PyTypeObject *job_type;
 
-bool read_term(PyObject *object, struct dims *shape, tpier_term *term)
+static bool read_term(PyObject *object, struct dims *shape, tpier_term *term)
 {
     PyObject *extents;
     const char *values;
@@ -16,6 +16,8 @@ bool read_term(PyObject *object, struct dims *shape, tpier_term *term)
 
     if (object == Py_None)
         return true;
+    if (!PyTuple_Check(object))
+        return (term->tensor = view_tensor(object));
     if (!PyArg_Parse(object, "(O!y#)", &PyTuple_Type, &extents, &values, &size) ||
         !read_dims(extents, "an extent", shape))
         return false;
@@ -32,39 +34,51 @@ bool read_term(PyObject *object, struct dims *shape, tpier_term *term)
     return true;
 }
 
-struct options {
-    tpier_copy_options copy;
-    struct dims shapes[2];
-};
-
-static bool read_options(PyObject *scale, PyObject *shift, void *stream, struct options *options)
+bool read_terms(PyObject *scale, PyObject *shift, struct terms *terms)
 {
-    options->copy = (tpier_copy_options){ .size = sizeof options->copy, .stream = stream };
-    return read_term(scale, &options->shapes[0], &options->copy.scale) &&
-           read_term(shift, &options->shapes[1], &options->copy.shift);
+    terms->scale = terms->shift = (tpier_term){ 0 };
+    if (read_term(scale, &terms->shapes[0], &terms->scale) &&
+        read_term(shift, &terms->shapes[1], &terms->shift))
+        return true;
+    release_terms(terms);
+    return false;
+}
+
+void release_terms(const struct terms *terms)
+{
+    tpier_tensor_release((tpier_tensor *)terms->scale.tensor);
+    tpier_tensor_release((tpier_tensor *)terms->shift.tensor);
+}
+
+static tpier_copy_options options_of(const struct terms *terms, void *stream)
+{
+    return *TPIER_OPTIONS(tpier_copy_options, .scale = terms->scale, .shift = terms->shift,
+                          .stream = stream);
 }
 
 PyObject *copy_one(PyObject *module, PyObject *arguments)
 {
     PyObject *given[] = { NULL, NULL, Py_None, Py_None };
     void *stream = NULL;
-    struct options options;
+    struct terms terms;
     tpier_status status = TPIER_OK;
 
     (void)module;
     if (!PyArg_ParseTuple(arguments, "OO|OOO&", &given[0], &given[1], &given[2], &given[3],
                           convert_stream, &stream) ||
-        !read_options(given[2], given[3], stream, &options))
+        !read_terms(given[2], given[3], &terms))
         return NULL;
 
+    const tpier_copy_options options = options_of(&terms, stream);
     tpier_tensor *dst = view_tensor(given[0]);
     tpier_tensor *src = dst ? view_tensor(given[1]) : NULL;
     if (src)
-        WITHOUT_GIL(status, tpier_tensor_copy(dst, src, &options.copy));
+        WITHOUT_GIL(status, tpier_tensor_copy(dst, src, &options));
 
     PyObject *result = failed(status) ? NULL : Py_NewRef(Py_None);
     tpier_tensor_release(src);
     tpier_tensor_release(dst);
+    release_terms(&terms);
     return result;
 }
 
@@ -133,32 +147,38 @@ PyObject *copy_many(PyObject *connection, PyObject *arguments)
 {
     PyObject *given;
     PyObject *to_views;
-    PyObject *terms[2];
+    PyObject *scale;
+    PyObject *shift;
     void *stream;
-    struct options options;
+    struct terms terms;
     tpier_job *job = NULL;
     tpier_status status = TPIER_OK;
     int wait;
 
-    if (!PyArg_ParseTuple(arguments, "O!OOOpO&", &PyTuple_Type, &given, &to_views, &terms[0],
-                          &terms[1], &wait, convert_stream, &stream) ||
-        !read_options(terms[0], terms[1], stream, &options))
+    if (!PyArg_ParseTuple(arguments, "O!OOOpO&", &PyTuple_Type, &given, &to_views, &scale, &shift,
+                          &wait, convert_stream, &stream))
         return NULL;
 
     const Py_ssize_t count = PyTuple_Size(given);
     tpier_copy_pair *pairs = calloc((size_t)count + 1, sizeof *pairs);
     if (!pairs)
         return PyErr_NoMemory();
+    if (!read_terms(scale, shift, &terms)) {
+        free(pairs);
+        return NULL;
+    }
 
+    const tpier_copy_options options = options_of(&terms, stream);
     Py_ssize_t read = 0;
     while (read < count && read_pair(PyTuple_GetItem(given, read), read, to_views, &pairs[read]))
         read++;
     if (read == count)
         WITHOUT_GIL(status, tpier_tensor_copy_many(connection_of(connection), pairs, (size_t)count,
-                                                   &options.copy, wait ? NULL : &job));
+                                                   &options, wait ? NULL : &job));
 
     PyObject *result = failed(status) ? NULL : give_job(&job);
     release_all(pairs, count, job);
+    release_terms(&terms);
     return result;
 }
 

@@ -71,8 +71,15 @@ extern PyType_Spec receiving_end_spec;
 extern PyType_Spec job_spec;
 extern PyTypeObject *job_type;
 
-/* Takes (shape, bytes of float64), or None. `term` then points into `object` and `shape`. */
-bool read_term(PyObject *object, struct dims *shape, tpier_term *term);
+struct terms {
+    tpier_term scale;
+    tpier_term shift;
+    struct dims shapes[2];
+};
+
+/* Each is a view, (shape, bytes of float64) or None, and must outlive the release. */
+bool read_terms(PyObject *scale, PyObject *shift, struct terms *terms);
+void release_terms(const struct terms *terms);
 
 /* copy(dst, src, scale=None, shift=None, stream=0) */
 PyObject *copy_one(PyObject *module, PyObject *arguments);

@@ -9,7 +9,7 @@ from tensorpier import _core
 from tensorpier._errors import Error, Timeout, WrongType, error_for_status
 from tensorpier._inputs import assigned_view, destination_view
 from tensorpier._names import nanoseconds
-from tensorpier._terms import Terms
+from tensorpier._terms import terms
 
 _SUCCESS = (0, "")
 
@@ -90,22 +90,19 @@ def start_copies(
 ) -> Job:
     if not isinstance(pairs, Iterable):
         raise WrongType(f"pairs is an iterable of (dst, src), and not {type(pairs).__name__}")
-    terms = Terms(scale, shift)
-    to_views = functools.partial(_views_of, terms, stream)
-    if terms.uncut_shapes:  # pairs that are views already would skip the check
-        pairs = [to_views(index, pair) for index, pair in enumerate(pairs)]
-    return Job(connection.copy_many(tuple(pairs), to_views, *terms.values, wait, stream))
+    to_views = functools.partial(_views_of, scale is not None or shift is not None, stream)
+    both = terms(scale, shift, stream)
+    return Job(connection.copy_many(tuple(pairs), to_views, *both, wait, stream))
 
 
-def _views_of(terms: Terms, stream: int, index: int, pair: Any) -> tuple[_core.View, _core.View]:
+def _views_of(scaled: bool, stream: int, index: int, pair: Any) -> tuple[_core.View, _core.View]:
     try:
         # An array of two rows would unpack too, and is surely a mistake.
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise WrongType(f"a pair is (dst, src), and not this {type(pair).__name__}")
         dst = destination_view(pair[0], stream)
-        src = assigned_view(pair[1], dst, any(terms.values), stream)
+        src = assigned_view(pair[1], dst, scaled, stream)
         _ = dst.ndim, src.ndim  # these raise if a tensor has been released
-        terms.check(dst)
     except Error as error:
         error.args = (f"pair {index}: {error}",)
         raise

@@ -118,7 +118,7 @@ class Pier:
         handle = stream_handle(stream)
         view = source_view(source, handle)
         return self._connection.clone(
-            view, device_name(device), name, *terms(scale, shift, view), handle
+            view, device_name(device), name, *terms(scale, shift, handle), handle
         )
 
     def devices(self) -> list[str]:
@@ -139,7 +139,7 @@ class Pier:
         handle = stream_handle(stream)
         to = destination_view(dst, handle)
         scaled = scale is not None or shift is not None
-        _core.copy(to, assigned_view(src, to, scaled, handle), *terms(scale, shift, to), handle)
+        _core.copy(to, assigned_view(src, to, scaled, handle), *terms(scale, shift, handle), handle)
 
     def copy_many(
         self,

@@ -68,7 +68,7 @@ class Tensor(_core.View):
         dtype = self.dtype if dtype is None else dtype_name(dtype)
         if dtype == self.dtype and is_on(self, device) and scale is None and shift is None:
             return self
-        return self._connection.clone(self, device, dtype, *terms(scale, shift, self), handle)
+        return self._connection.clone(self, device, dtype, *terms(scale, shift, handle), handle)
 
     def __setitem__(self, key: "_core._Key", value: Any) -> None:
         dst = self[key]
