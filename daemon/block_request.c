@@ -1,6 +1,6 @@
 #include "daemon/block_request.h"
 
-#include "daemon/handlers.h"
+#include "daemon/holders.h"
 
 #include <stdlib.h>
 
@@ -12,13 +12,25 @@ static void finish(struct allocation *allocation, tpier_status status)
     if (peer && !status)
         status = request->grant(request, peer, allocation->block);
     if (peer && status) {
-        name_largest_holders(request->core, allocation->pool, status);
+        name_largest_holders(request->core, allocation->lacking, status);
         if (status == TPIER_ERR_FULL && request->judge_full)
             status = request->judge_full(request, peer);
         peer_send_status(peer, request->pending.id, status);
     }
     block_unref(allocation->block);
     free(request);
+}
+
+static void allocate(struct block_request *request)
+{
+    const struct peer *peer = request->pending.peer;
+
+    if (!peer) {
+        free(request);
+        return;
+    }
+    request->allocation.account = peer->account;
+    allocation_start(&request->allocation);
 }
 
 static void allocate_on_gpu(struct gpu_waiter *waiter)
@@ -30,13 +42,13 @@ static void allocate_on_gpu(struct gpu_waiter *waiter)
     if (status)
         finish(allocation, status);
     else
-        allocation->pool->ops->allocate(allocation);
+        allocate(request);
 }
 
 tpier_status block_request_start(struct block_request *request, struct core *core,
                                  struct peer *peer, uint64_t id)
 {
-    tpier_status status = pending_begin(&request->pending, peer, id);
+    tpier_status status = peer_open_account(peer) ?: pending_begin(&request->pending, peer, id);
 
     if (status) {
         free(request);
@@ -50,7 +62,7 @@ tpier_status block_request_start(struct block_request *request, struct core *cor
         .done = finish,
     };
     if (uuid_is_host(request->gpu)) {
-        request->allocation.pool->ops->allocate(&request->allocation);
+        allocate(request);
     } else {
         request->gpu_waiter.ready = allocate_on_gpu;
         gpus_await(&core->gpus, &request->gpu_waiter);

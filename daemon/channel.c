@@ -45,7 +45,7 @@ struct channel *channels_find(struct channels *channels, struct span name)
 }
 
 tpier_status channels_find_or_add(struct channels *channels, struct span name,
-                                  struct channel **channel)
+                                  struct account *account, struct channel **channel)
 {
     *channel = channels_find(channels, name);
     if (*channel)
@@ -57,7 +57,7 @@ tpier_status channels_find_or_add(struct channels *channels, struct span name,
     added->channels = channels;
     added->name = (struct span){ memcpy(added + 1, name.data, name.size), name.size };
 
-    tpier_status status = ring_file_open(&added->file, channels->host);
+    tpier_status status = ring_file_open(&added->file, channels->host, account);
     LIST_INSERT_HEAD(&channels->all, added, link);
     if (status) {
         channel_free(added);

@@ -58,9 +58,9 @@ void channels_deinit(struct channels *channels);
 
 struct channel *channels_find(struct channels *channels, struct span name);
 
-/* The caller must add an end, or else call channel_settle(). */
+/* `account` pays for a new ring. The caller must add an end, or else call channel_settle(). */
 MUST_USE tpier_status channels_find_or_add(struct channels *channels, struct span name,
-                                           struct channel **channel);
+                                           struct account *account, struct channel **channel);
 
 /* True if any slots remain. */
 bool channels_reclaim(struct channels *channels, enum reclaim which);

@@ -86,10 +86,12 @@ static tpier_status open_end(struct channel_end wanted, struct channels *channel
     int fd = -1;
     tpier_status status = check_opening(peer, wanted.id, name);
 
+    if (!status)
+        status = peer_open_account(peer) ?: account_make_room(peer->account, 0);
     if (!status && !peer->ends.count)
         status = send_lifeline(peer, &channels->lifeline);
     if (!status)
-        status = channels_find_or_add(channels, name, &wanted.channel);
+        status = channels_find_or_add(channels, name, peer->account, &wanted.channel);
     if (status)
         return status;
 

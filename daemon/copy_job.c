@@ -1,6 +1,6 @@
 #include "daemon/copy_job.h"
 
-#include "daemon/handlers.h"
+#include "daemon/holders.h"
 
 #include <stdlib.h>
 
@@ -34,6 +34,7 @@ void copy_job_free(struct copy_job *copy)
 {
     copy->core->peers.buffered -= copy->charged;
     block_unref(copy->temporary.block);
+    account_unref(copy->temporary.account);
     for (size_t i = 0; i < count_blocks(copy); i++)
         block_unref(block_at(copy, i));
     buffer_deinit(&copy->blocks);
@@ -124,7 +125,7 @@ static void take_temporary(struct allocation *allocation, tpier_status status)
     struct copy_job *copy = CONTAINER_OF(allocation, struct copy_job, temporary);
 
     if (status) {
-        name_largest_holders(copy->core, allocation->pool, status);
+        name_largest_holders(copy->core, allocation->lacking, status);
         finish(copy, error_prefix(status, "this copy needs a temporary"));
         return;
     }
@@ -152,7 +153,7 @@ static void follow_plan(struct job *job, tpier_status status)
             device == COPY_HOST ? &copy->core->host.pool : &gpu_at(copy, device)->pool;
         copy->temporary.size = copy->batch.temporary.size;
         copy->temporary.done = take_temporary;
-        copy->temporary.pool->ops->allocate(&copy->temporary);
+        allocation_start(&copy->temporary);
     }
 }
 
@@ -160,10 +161,11 @@ tpier_status copy_job_start(struct copy_job *copy, struct peer *peer, uint64_t i
 {
     const size_t overhead = copy_batch_overhead(&copy->batch) + copy->blocks.capacity;
     tpier_status status =
-        peer_check_budget(peer, overhead) ?: pending_begin(&copy->pending, peer, id);
+        peer_check_budget(peer, overhead) ?: peer_open_account(peer) ?: pending_begin(&copy->pending, peer, id);
 
     if (status)
         return status;
+    copy->temporary.account = account_ref(peer->account);
     copy->charged = overhead;
     copy->core->peers.buffered += overhead;
 

@@ -30,6 +30,8 @@ tpier_status core_init(struct core *core, const struct core_config *config, int6
     *core = (struct core){
         .memory = { .now = now,
                     .sweep_at = NEVER,
+                    .accounts = { &core->memory, config->client_limit },
+                    .janitor.due_at = NEVER,
                     .withdraw = withdraw_segment,
                     .reclaim = reclaim,
                     .evict = evict },
@@ -83,7 +85,9 @@ static void sweep(struct pool *pool)
 void core_advance(struct core *core, int64_t now)
 {
     core->memory.now = now;
-    keys_expire(&core->keys, now);
+    if (keys_expire(&core->keys, now))
+        memory_note_freeing(&core->memory);
+    janitor_advance(&core->memory.janitor, &core->host.pager, now);
     if (now < core->memory.sweep_at)
         return;
     core->memory.sweep_at = NEVER;
@@ -99,6 +103,7 @@ int64_t core_next_deadline(struct core *core)
 {
     int64_t timeout = keys_next_deadline(&core->keys);
 
+    timeout = MIN(timeout, core->memory.janitor.due_at);
     return MIN(timeout, core->memory.sweep_at);
 }
 

@@ -13,6 +13,7 @@ struct core_config {
     uint64_t host_limit;
     uint64_t pinned_limit; /* 0 for a quarter of the host's */
     struct gpu_limits device_limits;
+    uint64_t client_limit; /* for each process; 0 for none */
     unsigned copy_threads;
     void (*wake)(void *context); /* from any thread: asks for a call of core_collect_jobs() */
     void *context;

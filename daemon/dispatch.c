@@ -4,6 +4,7 @@
  * A request that fails gets a reply, and the connection goes on. A notice has no reply, so one that
  * fails cuts the peer off, as does anything that leaves the framing in doubt.
  */
+#include "daemon/access.h"
 #include "daemon/handlers.h"
 #include "daemon/log.h"
 #include "proto/endpoint.h"
@@ -32,7 +33,9 @@ static tpier_status handle_hello(const struct core *core, struct peer *peer,
     struct message reply = {
         .type = MSG_WELCOME,
         .id = request->id,
-        .welcome = { .version = PROTO_VERSION, .instance = core->instance },
+        .welcome = { .version = PROTO_VERSION,
+                     .instance = core->instance,
+                     .flags = peer->is_reader ? WELCOME_READER : 0 },
     };
     peer_send(peer, &reply, -1);
     return TPIER_OK;
@@ -209,10 +212,13 @@ static void handle_frame(struct core *core, struct peer *peer, const struct fram
 
     if (!status)
         status = check_turn(peer, &message);
+    if (!status && peer->is_reader)
+        status = reader_check_message(peer->uid, message.type);
     if (!status)
         status = handle_message(core, peer, &message);
     if (status)
         reject(peer, header, status);
+    memory_note_freeing(&core->memory);
 }
 
 /* Decides whether to buffer a frame that has only begun to arrive. */

@@ -34,10 +34,16 @@ static tpier_status join(struct eviction_queue *queue, struct stored_record *rec
 
 tpier_status eviction_enrol(struct stored_record *record, struct key *key)
 {
-    tpier_status status = TPIER_OK;
+    tpier_status status =
+        record->account ? join(&record->account->evictable, record, key) : TPIER_OK;
 
-    for (uint32_t i = 0; i < record->n_tensors && !status; i++)
-        status = join(&record->blocks[i]->segment->pool->evictable, record, key);
+    for (uint32_t i = 0; i < record->n_tensors && !status; i++) {
+        const struct block *block = record->blocks[i];
+
+        status = join(&block->segment->pool->evictable, record, key);
+        if (!status && block->account)
+            status = join(&block->account->evictable, record, key);
+    }
     return status;
 }
 
@@ -68,56 +74,76 @@ static bool is_held(const struct stored_record *record)
     return false;
 }
 
-/* Whether dropping the keys chosen so far would give the block back to the queue's budget. */
-static bool is_freed(const struct block *block, const struct eviction_queue *queue)
+/* Whether dropping the keys chosen so far would give the block back to the budget. */
+static bool is_freed(const struct block *block, const struct shortage *shortage)
 {
-    return block->condemned == block->references && queue == &block->segment->pool->evictable;
+    return block->condemned == block->references && block_draws_on(block, shortage->budget);
+}
+
+static uint64_t worth_of_block(const struct block *block, const struct shortage *shortage,
+                               int change)
+{
+    if (!is_freed(block, shortage))
+        return 0;
+    return shortage->recount ? shortage->recount(block, change) : block->extent->size;
+}
+
+static uint64_t worth_of_record(const struct stored_record *record, const struct shortage *shortage)
+{
+    return record->account == shortage->budget.account ? record->charge : 0;
 }
 
 /* Returns how many more bytes that would free. Keys may share blocks. */
-static uint64_t condemn(const struct eviction_place *place)
+static uint64_t condemn(const struct stored_record *record, const struct shortage *shortage)
 {
-    uint64_t bytes = 0;
+    uint64_t bytes = worth_of_record(record, shortage);
 
-    for (uint32_t i = 0; i < place->record->n_tensors; i++) {
-        struct block *block = place->record->blocks[i];
-
-        block->condemned++;
-        bytes += is_freed(block, place->queue) ? block->extent->size : 0;
+    for (uint32_t i = 0; i < record->n_tensors; i++) {
+        record->blocks[i]->condemned++;
+        bytes += worth_of_block(record->blocks[i], shortage, -1);
     }
     return bytes;
 }
 
-static bool frees_a_block(const struct eviction_place *place)
-{
-    for (uint32_t i = 0; i < place->record->n_tensors; i++)
-        if (is_freed(place->record->blocks[i], place->queue))
-            return true;
-    return false;
-}
-
-static void pardon(const struct stored_record *record)
+static bool helps(const struct stored_record *record, const struct shortage *shortage)
 {
     for (uint32_t i = 0; i < record->n_tensors; i++)
+        if (worth_of_block(record->blocks[i], shortage, 0))
+            return true;
+    return worth_of_record(record, shortage);
+}
+
+static void pardon(const struct stored_record *record, const struct shortage *shortage)
+{
+    for (uint32_t i = 0; i < record->n_tensors; i++) {
+        if (shortage->recount && is_freed(record->blocks[i], shortage))
+            shortage->recount(record->blocks[i], +1);
         record->blocks[i]->condemned = 0;
+    }
+}
+
+static struct eviction_place *least_recently_used(struct budget budget)
+{
+    return TAILQ_FIRST(budget.pool ? &budget.pool->evictable.places
+                                   : &budget.account->evictable.places);
 }
 
 /* Marks the keys to drop, which all come before `*end`. False if they are not enough. */
 static bool choose(const struct shortage *shortage, struct eviction_place **end)
 {
-    struct eviction_place *const first = TAILQ_FIRST(&shortage->queue->places);
+    struct eviction_place *const first = least_recently_used(shortage->budget);
     struct eviction_place *place;
     uint64_t freed = 0;
 
     for (place = first; place && freed < shortage->bytes; place = TAILQ_NEXT(place, link)) {
         place->chosen = !is_held(place->record);
-        freed += place->chosen ? condemn(place) : 0;
+        freed += place->chosen ? condemn(place->record, shortage) : 0;
     }
     *end = place;
     for (place = first; place != *end; place = TAILQ_NEXT(place, link))
-        place->chosen = place->chosen && frees_a_block(place);
+        place->chosen = place->chosen && helps(place->record, shortage);
     for (place = first; place != *end; place = TAILQ_NEXT(place, link))
-        pardon(place->record);
+        pardon(place->record, shortage);
     return freed >= shortage->bytes;
 }
 
@@ -136,7 +162,7 @@ bool eviction_relieve(const struct shortage *shortage, void (*drop)(struct key *
 
     if (!choose(shortage, &end))
         return false;
-    for (struct eviction_place *place = TAILQ_FIRST(&shortage->queue->places); place != end;
+    for (struct eviction_place *place = least_recently_used(shortage->budget); place != end;
          place = next) {
         next = TAILQ_NEXT(place, link);
         if (place->chosen)

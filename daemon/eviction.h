@@ -2,8 +2,8 @@
  * Which evictable keys to drop. Each budget that a record draws on has it in a queue, least
  * recently used first, so a search never meets the keys of another budget.
  *
- * A key is never dropped while anything but keys refers to one of its blocks, nor unless that frees
- * a block of the budget, nor unless the whole shortage can be made up.
+ * A key is never dropped while anything but keys refers to one of its blocks, nor unless that helps
+ * with the shortage, nor unless the whole shortage can be made up.
  */
 #pragma once
 
@@ -12,6 +12,7 @@
 
 #include <stdbool.h>
 
+struct block;
 struct key;
 struct stored_record;
 
@@ -20,10 +21,21 @@ struct eviction_queue {
     TAILQ_HEAD(eviction_places, eviction_place) places;
 };
 
-/* A budget that lacks room. */
+/* What has a limit: a pool, or else a process's account. */
+struct budget {
+    struct pool *pool;
+    struct account *account;
+};
+
 struct shortage {
-    struct eviction_queue *queue;
+    struct budget budget;
     uint64_t bytes; /* that must be freed */
+
+    /*
+     * Set if only whole chunks or segments help. It adds `change` to the count of blocks in those
+     * that the block touches, and returns the bytes of the ones that then have none.
+     */
+    uint64_t (*recount)(const struct block *block, int change);
 };
 
 /* Queues a key's record as the most recently used. On failure it may be in some of its queues. */

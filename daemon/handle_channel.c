@@ -82,13 +82,14 @@ static tpier_status judge_full(struct block_request *request, struct peer *peer)
 {
     const struct channel_end *end =
         ends_find(peer, CONTAINER_OF(request, struct lease_request, request)->end);
-    const struct pool *pool = request->allocation.pool;
-    const uint64_t in_the_way = end ? leases_bytes_in(&end->channel->leases, pool) : 0;
+    const struct budget budget = request->allocation.lacking;
+    const uint64_t in_the_way = end ? leases_bytes_in(&end->channel->leases, budget) : 0;
 
     if (end)
         ring_set_owed_onward(end->channel->file.ring, is_owed_onward(end->channel));
-    return in_the_way && request->size <= pool->limit - pool->used + in_the_way ? TPIER_ERR_TIMEOUT
-                                                                                : TPIER_ERR_FULL;
+    return in_the_way && budget_used(budget) - in_the_way + request->size <= budget_limit(budget)
+               ? TPIER_ERR_TIMEOUT
+               : TPIER_ERR_FULL;
 }
 
 tpier_status handle_lease(struct core *core, struct peer *peer, const struct message *request)

@@ -26,6 +26,3 @@ MUST_USE tpier_status handle_delete_channel(struct core *core, struct peer *peer
 
 /* LEAVE, GIVE_BACK or DETACH. */
 MUST_USE tpier_status handle_end_notice(struct peer *peer, const struct message *notice);
-
-/* If `status` says that `pool` is full, adds its largest holders to this thread's error. */
-void name_largest_holders(struct core *core, const struct pool *pool, tpier_status status);

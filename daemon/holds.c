@@ -105,7 +105,8 @@ static tpier_status announce(struct peer *peer, const struct segment *segment)
             (struct msg_host_segment){ segment->arena.id, segment->arena.size,
                                        pool_is_pinned(segment->pool) ? SEGMENT_PINNED : 0 };
 
-        tpier_status status = shared_file_copy(segment->fd, &fd);
+        tpier_status status = peer->is_reader ? shared_file_reopen(segment->fd, false, &fd)
+                                              : shared_file_copy(segment->fd, &fd);
         if (status)
             return status;
     } else {
@@ -263,13 +264,13 @@ bool holds_keep_only_gpu(struct holds *holds)
     return !RB_EMPTY(&holds->segments);
 }
 
-uint64_t holds_bytes_in(struct holds *holds, const struct pool *pool)
+uint64_t holds_bytes_in(struct holds *holds, struct budget budget)
 {
     struct hold *hold;
     uint64_t bytes = 0;
 
     RB_FOREACH(hold, hold_tree, &holds->blocks)
-        if (hold->block->segment->pool == pool)
+        if (block_draws_on(hold->block, budget))
             bytes += hold->block->address.size;
     return bytes;
 }

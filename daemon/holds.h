@@ -70,4 +70,4 @@ void holds_withdraw_segment(struct peer *peer, uint64_t segment);
 /* Drops all that is on the host. True if the peer's process may still have GPU memory open. */
 bool holds_keep_only_gpu(struct holds *holds);
 
-uint64_t holds_bytes_in(struct holds *holds, const struct pool *pool);
+uint64_t holds_bytes_in(struct holds *holds, struct budget budget);

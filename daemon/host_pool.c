@@ -247,6 +247,30 @@ static void block_freed(struct block *block)
     }
 }
 
+static uint64_t recount_chunks(const struct block *block, int change)
+{
+    const struct chunk_range range = chunks_of(block);
+    uint64_t emptied = 0;
+
+    for (uint64_t i = range.first; i < range.end; i++) {
+        block->segment->chunks[i].blocks += (uint32_t)change;
+        emptied += block->segment->chunks[i].blocks ? 0 : CHUNK_SIZE;
+    }
+    return emptied;
+}
+
+/* A small block keeps a whole chunk resident, which must not carry the pool far past its limit. */
+static bool bound_fragments(struct host_pool *host)
+{
+    struct pool *pool = &host->pool;
+    const uint64_t most = pool->limit + pool->limit / 4 + 4 * CHUNK_SIZE;
+
+    return host->occupied <= most ||
+           pool->memory->evict(
+               pool->memory,
+               &(struct shortage){ { .pool = pool }, host->occupied - most, recount_chunks });
+}
+
 static tpier_status cut_block(struct allocation *allocation)
 {
     struct pool *pool = allocation->pool;
@@ -271,10 +295,8 @@ static void allocate(struct allocation *allocation)
         return;
     }
 
-    /* A small block keeps a whole chunk resident, which must not carry the daemon far past its
-     * limit. */
     uint64_t unbacked = claim_chunks(host, block);
-    if (host->occupied > pool->limit + pool->limit / 4 + 4 * CHUNK_SIZE) {
+    if (!bound_fragments(host)) {
         block_unref(block);
         allocation->block = NULL;
         allocation_finish(allocation,

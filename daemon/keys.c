@@ -66,12 +66,23 @@ static void key_free_if_unused(struct keys *keys, struct key *key)
     free(key);
 }
 
+static int size_class(const struct stored_record *record)
+{
+    uint64_t bytes = 1;
+
+    for (uint32_t i = 0; i < record->n_tensors; i++)
+        if (i == 0 || record->blocks[i] != record->blocks[i - 1])
+            bytes += record->blocks[i]->address.size;
+    return __builtin_clzll(bytes);
+}
+
 /* Enters a record in the key and in all that indexes it. Only an ephemeral one needs an `owner`. */
 static void key_attach(struct keys *keys, struct key *key, struct stored_record *record,
                        int64_t expires_at, struct peer *owner)
 {
     const bool evictable = record->flags & RECORD_EVICTABLE;
 
+    LIST_INSERT_HEAD(&keys->by_size[size_class(record)], key, in_size_class);
     for (uint32_t i = 0; i < record->n_tensors; i++) {
         record->blocks[i]->keyed++;
         record->blocks[i]->evictable += evictable;
@@ -91,6 +102,7 @@ static void key_detach(struct keys *keys, struct key *key)
     struct stored_record *record = key->record;
     const bool evictable = record->flags & RECORD_EVICTABLE;
 
+    LIST_REMOVE(key, in_size_class);
     for (uint32_t i = 0; i < record->n_tensors; i++) {
         record->blocks[i]->keyed--;
         record->blocks[i]->evictable -= evictable;
@@ -221,8 +233,11 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
     const struct msg_put *put = &request->put;
     struct stored_record *record;
     struct key *key;
-    tpier_status status = key_find(keys, put->key, &key);
 
+    /* Making room may evict this very key, so it comes first. */
+    tpier_status status = peer_open_account(peer) ?: account_make_room(peer->account, 0);
+    if (!status)
+        status = key_find(keys, put->key, &key);
     if (!status)
         status = check_condition(put, key_version(key));
     if (!status)
@@ -235,6 +250,7 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
     }
 
     record->version = ++keys->last_version;
+    stored_record_charge(record, peer->account, sizeof *key + key->name.size);
     status = key_store(keys, key, record, put->ttl ? clock_deadline(now, put->ttl) : NEVER, peer);
     if (status) {
         stored_record_free(record);
@@ -384,12 +400,13 @@ int64_t keys_next_deadline(struct keys *keys)
     return MIN(own, listener);
 }
 
-void keys_expire(struct keys *keys, int64_t now)
+bool keys_expire(struct keys *keys, int64_t now)
 {
     struct key_waiter *waiter;
     struct key_waiter *next;
     struct key *key;
     struct key *next_key;
+    const uint64_t expired = keys->expired;
 
     RB_FOREACH_SAFE(key, expiry_tree, &keys->by_expiry, next_key) {
         if (key->expires_at > now)
@@ -405,5 +422,6 @@ void keys_expire(struct keys *keys, int64_t now)
                          error_prefix(status, "the wait timed out"));
         waiter_free(&waiter->pending);
     }
+    return keys->expired != expired;
     key_changes_expire(&keys->changes, now);
 }

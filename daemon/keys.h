@@ -15,7 +15,8 @@ struct key {
     struct span name;
     struct stored_record *record;
     int64_t expires_at;
-    RB_ENTRY(key) by_expiry;  /* unless that is NEVER */
+    RB_ENTRY(key) by_expiry; /* unless that is NEVER */
+    LIST_ENTRY(key) in_size_class;
     LIST_ENTRY(key) by_owner; /* if its record is ephemeral */
     TAILQ_HEAD(, key_waiter) waiters;
 };
@@ -26,7 +27,8 @@ struct keys {
     RB_HEAD(deadline_tree, key_waiter) by_deadline;
     RB_HEAD(expiry_tree, key) by_expiry;
     struct key_changes changes;
-    uint64_t count; /* that have a record */
+    LIST_HEAD(, key) by_size[64]; /* in powers of two of their blocks' bytes, largest first */
+    uint64_t count;               /* that have a record */
     uint64_t last_version;
     uint64_t evicted;
     uint64_t expired;
@@ -51,7 +53,9 @@ void keys_drop_ephemeral(struct keys *keys, struct peer *peer);
 bool keys_evict(struct keys *keys, const struct shortage *shortage);
 
 int64_t keys_next_deadline(struct keys *keys);
-void keys_expire(struct keys *keys, int64_t now);
+
+/* Ends the keys and the waits whose time has come. True if a key was among them. */
+bool keys_expire(struct keys *keys, int64_t now);
 
 /* Iterates over the keys that have a record, in order. NULL starts, and ends. */
 struct key *keys_next(struct keys *keys, struct key *previous);

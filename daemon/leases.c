@@ -133,21 +133,21 @@ bool leases_pin_from(const struct leases *leases, const struct ring *ring)
     return false;
 }
 
-static uint64_t bytes_in(const struct block *block, const struct pool *pool)
+static uint64_t bytes_in(const struct block *block, struct budget budget)
 {
-    return block && block->segment->pool == pool ? block->address.size : 0;
+    return block && block_draws_on(block, budget) ? block->address.size : 0;
 }
 
-uint64_t leases_bytes_in(const struct leases *leases, const struct pool *pool)
+uint64_t leases_bytes_in(const struct leases *leases, struct budget budget)
 {
     uint64_t bytes = 0;
 
     for (uint32_t slot = 0; slot < leases_slots(leases); slot++) {
         const struct lease *lease = leases_at(leases, slot);
 
-        bytes += bytes_in(lease->block, pool);
+        bytes += bytes_in(lease->block, budget);
         for (uint32_t i = 0; i < lease->n_pins; i++)
-            bytes += bytes_in(lease->pins[i], pool);
+            bytes += bytes_in(lease->pins[i], budget);
     }
-    return MIN(bytes, pool->used);
+    return MIN(bytes, budget_used(budget));
 }

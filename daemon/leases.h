@@ -60,4 +60,4 @@ void leases_reclaim(struct leases *leases, struct ring *ring, enum reclaim which
 /* Whether any of these pins the block of a slot in `ring`. */
 bool leases_pin_from(const struct leases *leases, const struct ring *ring);
 
-uint64_t leases_bytes_in(const struct leases *leases, const struct pool *pool);
+uint64_t leases_bytes_in(const struct leases *leases, struct budget budget);

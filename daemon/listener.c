@@ -56,13 +56,13 @@ static tpier_status remove_stale(const struct listener *listener)
     return TPIER_OK;
 }
 
-static tpier_status bind_socket(struct listener *listener)
+static tpier_status bind_socket(struct listener *listener, mode_t mode)
 {
     const struct sockaddr_un *address = &listener->endpoint.address;
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 
     /* On Linux, the file gets the mode that the socket has when it is bound. */
-    if (fd < 0 || fchmod(fd, 0600) < 0 || bind(fd, address, sizeof *address) < 0 ||
+    if (fd < 0 || fchmod(fd, mode) < 0 || bind(fd, address, sizeof *address) < 0 ||
         listen(fd, SOMAXCONN) < 0) {
         fd_close(&fd);
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot listen on %s", quoted_path(listener).text);
@@ -71,17 +71,24 @@ static tpier_status bind_socket(struct listener *listener)
     return TPIER_OK;
 }
 
-tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint)
+tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint, bool shared)
 {
     *listener = (struct listener){ .endpoint = *endpoint, .lock = -1, .socket = -1 };
 
-    tpier_status status = endpoint_make_directory(endpoint);
+    if (shared && !endpoint->named)
+        return error_set(
+            TPIER_ERR_INVALID,
+            "--writer and --reader need --socket, since no other user can reach the default one");
+
+    const mode_t inherited_mask = umask(0);
+    tpier_status status = endpoint_make_directory(endpoint, shared ? 0755 : 0700);
     if (!status)
         status = take_lock(listener);
     if (!status)
         status = remove_stale(listener);
     if (!status)
-        status = bind_socket(listener);
+        status = bind_socket(listener, shared ? 0666 : 0600);
+    umask(inherited_mask);
     if (status)
         listener_close(listener);
     return status;

@@ -12,8 +12,12 @@ struct listener {
     int socket;
 };
 
-/* Fails with TPIER_ERR_CONFLICT if another daemon holds the lock. */
-MUST_USE tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint);
+/*
+ * If `shared`, any user can reach the socket, and the daemon decides whom to admit. Fails with
+ * TPIER_ERR_CONFLICT if another daemon holds the lock.
+ */
+MUST_USE tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint,
+                                    bool shared);
 
 /* Takes over a service manager's socket, on failure too. It needs no lock, and is never unlinked.
  */

@@ -4,6 +4,7 @@
 #include "util/macros.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -15,6 +16,28 @@ uint64_t machine_memory(void)
     uint64_t allowed = cgroup_memory_limit(CGROUP_MEMBERSHIP, CGROUP_ROOT);
 
     return MIN(physical, allowed);
+}
+
+uint64_t machine_process_start(pid_t pid)
+{
+    enum {
+        FIELDS_AFTER_NAME = 20
+    };
+    char text[512];
+
+    snprintf(text, sizeof text, "/proc/%d/stat", pid);
+
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return 0;
+    text[fread(text, 1, sizeof text - 1, file)] = '\0';
+    fclose(file);
+
+    /* The name is in brackets, and may contain anything. */
+    const char *field = strrchr(text, ')');
+    for (int i = 0; field && i < FIELDS_AFTER_NAME; i++)
+        field = strchr(field + 1, ' ');
+    return field ? strtoull(field, NULL, 10) : 0;
 }
 
 static uint64_t raise_limit(int resource)

@@ -2,9 +2,13 @@
 #pragma once
 
 #include <stdint.h>
+#include <sys/types.h>
 
 /* The least of physical memory and the limits of this process's cgroup and its ancestors. */
 uint64_t machine_memory(void);
+
+/* When a process started, in clock ticks since boot, or 0 if /proc does not say. */
+uint64_t machine_process_start(pid_t pid);
 
 /* Lifts the choice of CPUs, threads and GPUs, and the soft limits that this process inherited. */
 void machine_unconfine(void);

@@ -17,13 +17,16 @@ enum {
 
 static const char usage[] =
     "Usage: tpierd [OPTION]...\n"
-    "Own host and GPU memory, and share it with the processes of this user.\n"
+    "Own host and GPU memory, and share it between processes.\n"
     "\n"
     "  --socket PATH        listen here (default: $TPIER_SOCKET, else a private path)\n"
     "  --host-limit SIZE    such as 8G (default: half of memory, or of the cgroup's limit)\n"
     "  --pinned-limit SIZE  for pinned memory, besides that (default: a quarter of it)\n"
     "  --device-limit SIZE  on each GPU (default: half of its memory); may be repeated as\n"
     "                       cuda:N=SIZE or GPU-UUID=SIZE, for one GPU\n"
+    "  --client-limit SIZE  of all these together, for what one process allocates (default: none)\n"
+    "  --writer WHO         also admit USER or @GROUP; may be repeated, or be a list with commas\n"
+    "  --reader WHO         the same, but only to read keys in host memory\n"
     "  --threads COUNT      for host copies (default: $TPIER_THREADS, else the CPUs it may use)\n"
     "  --exit-idle SECONDS  exit after this long with no clients and no keys\n"
     "  --detach             go into the background once listening, and log to SOCKET.log;\n"
@@ -44,13 +47,24 @@ static _Noreturn void wrong_usage(const char *problem, const char *argument)
     exit(EXIT_USAGE);
 }
 
-static uint64_t parse_limit(const char *text)
+static uint64_t parse_limit(const char *option, const char *text)
 {
     uint64_t bytes;
 
-    if (!text_parse_bytes(text, &bytes) || !bytes)
-        wrong_usage("a limit is a size above 0, such as 512M or 8G, and not", text);
+    if (!text_parse_bytes(text, &bytes) || !bytes) {
+        error_describe("%s takes a size above 0, such as 512M or 8G, and not", option);
+        wrong_usage(error_message(), text);
+    }
     return bytes;
+}
+
+static void parse_guests(struct guests *guests, const char *text, bool as_writers)
+{
+    if (guests_add(guests, text, as_writers)) {
+        log_error("%s: %s; see tpierd --help", as_writers ? "--writer" : "--reader",
+                  error_message());
+        exit(EXIT_USAGE);
+    }
 }
 
 static unsigned parse_threads(const char *text)
@@ -80,6 +94,9 @@ static void parse_options(int argc, char **argv, struct options *options)
         HOST_LIMIT,
         PINNED_LIMIT,
         DEVICE_LIMIT,
+        CLIENT_LIMIT,
+        WRITER,
+        READER,
         THREADS,
         EXIT_IDLE,
         DETACH,
@@ -91,6 +108,9 @@ static void parse_options(int argc, char **argv, struct options *options)
         { "host-limit", required_argument, NULL, HOST_LIMIT },
         { "pinned-limit", required_argument, NULL, PINNED_LIMIT },
         { "device-limit", required_argument, NULL, DEVICE_LIMIT },
+        { "client-limit", required_argument, NULL, CLIENT_LIMIT },
+        { "writer", required_argument, NULL, WRITER },
+        { "reader", required_argument, NULL, READER },
         { "threads", required_argument, NULL, THREADS },
         { "exit-idle", required_argument, NULL, EXIT_IDLE },
         { "detach", no_argument, NULL, DETACH },
@@ -112,16 +132,25 @@ static void parse_options(int argc, char **argv, struct options *options)
             options->socket = optarg;
             break;
         case HOST_LIMIT:
-            options->server.core.host_limit = parse_limit(optarg);
+            options->server.core.host_limit = parse_limit("--host-limit", optarg);
             break;
         case PINNED_LIMIT:
-            options->server.core.pinned_limit = parse_limit(optarg);
+            options->server.core.pinned_limit = parse_limit("--pinned-limit", optarg);
             break;
         case DEVICE_LIMIT:
             if (!gpu_limits_add(&options->server.core.device_limits, optarg))
-                wrong_usage(
-                    "a GPU's limit is a size above 0, as in 8G, cuda:1=8G or GPU-5f3a=8G, and not",
-                    optarg);
+                wrong_usage("--device-limit takes a size above 0, as in 8G, cuda:1=8G or "
+                            "GPU-5f3a=8G, and not",
+                            optarg);
+            break;
+        case CLIENT_LIMIT:
+            options->server.core.client_limit = parse_limit("--client-limit", optarg);
+            break;
+        case WRITER:
+            parse_guests(&options->server.guests, optarg, true);
+            break;
+        case READER:
+            parse_guests(&options->server.guests, optarg, false);
             break;
         case THREADS:
             options->server.core.copy_threads = parse_threads(optarg);
@@ -207,7 +236,8 @@ static tpier_status start_listening(const struct options *options, struct listen
     const int passed = manager_take_socket();
     if (passed >= 0)
         return listener_adopt(listener, passed);
-    return endpoint_resolve(&endpoint, options->socket) ?: listener_open(listener, &endpoint);
+    return endpoint_resolve(&endpoint, options->socket)
+               ?: listener_open(listener, &endpoint, guests_any(&options->server.guests));
 }
 
 static tpier_status run(const struct options *options)
@@ -253,5 +283,6 @@ int main(int argc, char **argv)
     if (status)
         log_error("%s", error_message());
     manager_disconnect();
+    guests_deinit(&options.server.guests);
     return status ? EXIT_FAILURE : EXIT_SUCCESS;
 }

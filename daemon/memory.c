@@ -49,7 +49,7 @@ static struct shortage shortage_of(struct pool *pool, uint64_t size)
 {
     if (pool->used + size > pool->limit)
         pool->memory->reclaim(pool->memory);
-    return (struct shortage){ &pool->evictable, MAX(pool->used + size, pool->limit) - pool->limit };
+    return (struct shortage){ { .pool = pool }, MAX(pool->used + size, pool->limit) - pool->limit };
 }
 
 bool pool_has_room(struct pool *pool, uint64_t size)
@@ -138,16 +138,50 @@ tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
     };
     pool->used += extent->size;
     pool->memory->n_blocks++;
+    (*block)->segment->n_blocks++;
     TREE_INSERT(block_tree, &pool->memory->blocks, *block);
     return TPIER_OK;
+}
+
+/* The process loses no key for a block that the pool could not hold anyway. */
+static tpier_status charge_account(struct allocation *allocation)
+{
+    const uint64_t footprint = block_footprint(allocation->size);
+
+    if (!account_has_room(allocation->account, footprint)) {
+        if (!pool_could_have_room(allocation->pool, footprint))
+            return pool_refuse(allocation->pool, allocation->size, NULL);
+
+        tpier_status status = account_make_room(allocation->account, footprint);
+        if (status) {
+            allocation->lacking = (struct budget){ .account = allocation->account };
+            return status;
+        }
+    }
+    account_charge(allocation->account, footprint);
+    return TPIER_OK;
+}
+
+void allocation_start(struct allocation *allocation)
+{
+    allocation->block = NULL;
+    allocation->lacking = (struct budget){ .pool = allocation->pool };
+
+    tpier_status status = charge_account(allocation);
+    if (status)
+        allocation->done(allocation, status);
+    else
+        allocation->pool->ops->allocate(allocation);
 }
 
 void allocation_finish(struct allocation *allocation, tpier_status status)
 {
     if (status) {
+        account_refund(allocation->account, block_footprint(allocation->size));
         block_unref(allocation->block);
         allocation->block = NULL;
     } else {
+        allocation->block->account = allocation->account;
         allocation->block->ready = true;
     }
     allocation->done(allocation, status);
@@ -181,6 +215,9 @@ void block_unref(struct block *block)
         pool->ops->block_freed(block);
     pool->used -= block->extent->size;
     pool->memory->n_blocks--;
+    block->segment->n_blocks--;
+    account_refund(block->account, block->extent->size);
+    memory_note_freeing(pool->memory);
     RB_REMOVE(block_tree, &pool->memory->blocks, block);
     block->segment->last_used = pool->memory->now;
     heap_give_back(block->segment->heap, block->extent);

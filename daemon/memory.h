@@ -6,8 +6,9 @@
  */
 #pragma once
 
-#include "daemon/eviction.h"
+#include "daemon/account.h"
 #include "daemon/heap.h"
+#include "daemon/janitor.h"
 #include "daemon/workers.h"
 #include "gpu/gpu.h"
 #include "proto/record.h"
@@ -26,6 +27,7 @@ struct segment {
     LIST_ENTRY(segment) link;
     uint64_t address;   /* in the daemon; a device address in a GPU's pool */
     unsigned importers; /* peers that have been told of it, and may have it mapped */
+    uint64_t n_blocks;
     int64_t last_used;
     struct job job; /* that creates or destroys it */
 
@@ -41,6 +43,7 @@ struct block {
     struct block_address address;
     struct segment *segment;
     struct extent *extent;
+    struct account *account; /* that pays for it, or NULL */
     uint64_t references;
     bool ready;        /* its memory is backed, and it has been handed out */
     uint64_t lent;     /* references from channels, whose members use it without holds */
@@ -52,15 +55,17 @@ struct block {
     uint64_t condemned; /* scratch: those from the keys that an eviction has chosen */
 };
 
-/* A request for a block. Its owner fills in the first four fields, and keeps it until done(). */
+/* A request for a block. Its owner fills in the first five fields, and keeps it until done(). */
 struct allocation {
     struct pool *pool;
+    struct account *account; /* that is to pay, or NULL */
     uint64_t size;
     bool zeroed;
     /* On success the owner has one reference to `block`. */
     void (*done)(struct allocation *allocation, tpier_status status);
 
     struct block *block;
+    struct budget lacking; /* if it ends in TPIER_ERR_FULL */
     struct job job;
     TAILQ_ENTRY(allocation) link; /* while it waits for a GPU segment */
     int64_t give_up_at;
@@ -98,6 +103,8 @@ struct memory {
     uint64_t last_id;
     RB_HEAD(block_tree, block) blocks;
     uint64_t n_blocks;
+    struct accounts accounts;
+    struct janitor janitor;
     /* Makes every importer forget an empty segment that is about to go. */
     void (*withdraw)(struct memory *memory, struct segment *segment);
     /* Frees the blocks that are only kept for reuse. */
@@ -108,6 +115,12 @@ struct memory {
 
 /* Asks for a sweep before long. */
 void memory_sweep_soon(struct memory *memory);
+
+/* After anything that may have freed some of the daemon's own heap. */
+static inline void memory_note_freeing(struct memory *memory)
+{
+    janitor_call(&memory->janitor, memory->now);
+}
 
 /* The block that is exactly so, or NULL. */
 struct block *memory_find_block(struct memory *memory, const struct block_address *address);
@@ -161,6 +174,9 @@ void pool_remove_segment(struct segment *segment);
 MUST_USE tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
                                      struct block **block);
 
+/* Charges the account, and has the pool allocate. It calls done(), now or later. */
+void allocation_start(struct allocation *allocation);
+
 /* Ends an allocation whose block, if it has one, is ready or could not be made so. */
 void allocation_finish(struct allocation *allocation, tpier_status status);
 
@@ -176,6 +192,21 @@ static inline struct block *block_ref(struct block *block)
 }
 
 void block_unref(struct block *block);
+
+static inline uint64_t budget_used(struct budget budget)
+{
+    return budget.pool ? budget.pool->used : budget.account->used;
+}
+
+static inline uint64_t budget_limit(struct budget budget)
+{
+    return budget.pool ? budget.pool->limit : budget.account->accounts->limit;
+}
+
+static inline bool block_draws_on(const struct block *block, struct budget budget)
+{
+    return budget.pool ? block->segment->pool == budget.pool : block->account == budget.account;
+}
 
 static inline uint64_t block_start(const struct block *block)
 {

@@ -2,7 +2,7 @@ daemon_core = declare_dependency(
   link_with: static_library(
     'daemon_core',
     'block_request.c', 'channel.c', 'channel_end.c', 'copy_job.c', 'core.c', 'dispatch.c',
-    'eviction.c', 'key_changes.c',
+    'access.c', 'account.c', 'eviction.c', 'holders.c', 'janitor.c', 'key_changes.c',
     'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_channel.c', 'handle_copy.c', 'heap.c',
     'holds.c', 'host_pool.c', 'keys.c', 'leases.c', 'lifeline.c', 'log.c', 'machine.c', 'memory.c',
     'peer.c', 'reports.c', 'ring_file.c', 'shared_file.c', 'stored_record.c', 'workers.c',

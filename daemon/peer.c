@@ -85,7 +85,15 @@ void peer_free(struct peer *peer)
     mark_clean(peer);
     LIST_REMOVE(peer, link);
     peer->peers->count--;
+    account_unref(peer->account);
+    memory_note_freeing(peer->peers->memory);
     free(peer);
+}
+
+tpier_status peer_open_account(struct peer *peer)
+{
+    return peer->account ? TPIER_OK
+                         : accounts_open(&peer->peers->memory->accounts, peer->pid, &peer->account);
 }
 
 void peer_set_state(struct peer *peer, enum peer_state state)
@@ -173,6 +181,8 @@ void peer_recharge(struct peer *peer)
 
     if (peer->state != PEER_CUT_OFF && peer->admitted > SMALL_BUFFER)
         charge += peer->admitted;
+    if (charge < peer->charged)
+        memory_note_freeing(peer->peers->memory);
     peer->peers->buffered += charge - peer->charged;
     peer->charged = charge;
 }

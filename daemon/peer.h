@@ -37,6 +37,7 @@ struct peer {
     uid_t uid;
     bool is_reader; /* it may change nothing */
     struct label name;
+    struct account *account; /* of its process, once it has asked for anything that costs */
     struct holds holds;
     struct channel_ends ends;
     LIST_HEAD(, key) ephemeral_keys;
@@ -83,6 +84,9 @@ void peer_free(struct peer *peer);
  * until it is freed.
  */
 bool peer_hang_up(struct peer *peer);
+
+/* Opens `peer->account`, which stays NULL if there is no limit for clients. */
+MUST_USE tpier_status peer_open_account(struct peer *peer);
 
 void peer_set_state(struct peer *peer, enum peer_state state);
 void peer_mark_dirty(struct peer *peer);

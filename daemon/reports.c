@@ -5,10 +5,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum {
-    HOLDERS_NAMED = 3
-};
-
 tpier_status handle_stats(struct core *core, struct peer *peer, const struct message *request)
 {
     struct message reply = { .type = MSG_COUNTERS, .id = request->id };
@@ -31,6 +27,7 @@ tpier_status handle_stats(struct core *core, struct peer *peer, const struct mes
         .records_discarded = core->channels.discarded,
         .keys_evicted = core->keys.evicted,
         .keys_expired = core->keys.expired,
+        .client_bytes_limit = core->memory.accounts.limit,
     };
     for (int i = 0; i < core->gpus.count; i++) {
         reply.counters.device_bytes_used += core->gpus.pools[i].pool.used;
@@ -85,66 +82,4 @@ tpier_status handle_gpus(struct core *core, struct peer *peer, const struct mess
     listing->waiter.ready = send_gpus;
     gpus_await(&core->gpus, &listing->waiter);
     return TPIER_OK;
-}
-
-struct holder {
-    uint64_t bytes;
-    const char *kind;
-    struct span name;
-    const struct peer *peer; /* instead of those two */
-};
-
-static void rank_holder(struct holder *largest, struct holder holder)
-{
-    int place = HOLDERS_NAMED;
-
-    for (; place > 0 && holder.bytes > largest[place - 1].bytes; place--)
-        if (place < HOLDERS_NAMED)
-            largest[place] = largest[place - 1];
-    if (place < HOLDERS_NAMED)
-        largest[place] = holder;
-}
-
-/* Neighbouring views of one block count once, and a record for no more than the pool holds. */
-static uint64_t record_bytes_in(const struct stored_record *record, const struct pool *pool)
-{
-    uint64_t bytes = 0;
-
-    for (uint32_t i = 0; i < record->n_tensors; i++)
-        if (record->blocks[i]->segment->pool == pool &&
-            (i == 0 || record->blocks[i] != record->blocks[i - 1]))
-            bytes += record->blocks[i]->address.size;
-    return MIN(bytes, pool->used);
-}
-
-void name_largest_holders(struct core *core, const struct pool *pool, tpier_status status)
-{
-    struct holder largest[HOLDERS_NAMED] = { { 0 } };
-    struct channel *channel;
-    struct peer *peer;
-
-    if (status != TPIER_ERR_FULL)
-        return;
-    for (struct key *key = keys_next(&core->keys, NULL); key; key = keys_next(&core->keys, key))
-        rank_holder(largest,
-                    (struct holder){ record_bytes_in(key->record, pool), "key", key->name, NULL });
-    LIST_FOREACH(channel, &core->channels.all, link)
-        rank_holder(largest, (struct holder){ leases_bytes_in(&channel->leases, pool), "channel",
-                                              channel->name, NULL });
-    LIST_FOREACH(peer, &core->peers.all, link)
-        rank_holder(largest, (struct holder){ holds_bytes_in(&peer->holds, pool), .peer = peer });
-
-    for (int i = 0; i < HOLDERS_NAMED && largest[i].bytes; i++) {
-        const struct holder *holder = &largest[i];
-        const char *lead = i ? ", " : "; the largest holders are ";
-
-        if (!holder->peer)
-            error_describe("%s%s%s %s with %s", error_message(), lead, holder->kind,
-                           label_quote(holder->name.data, holder->name.size).text,
-                           label_bytes(holder->bytes).text);
-        else
-            error_describe("%s%sclient %s (pid %d) with %s", error_message(), lead,
-                           holder->peer->name.text, holder->peer->pid,
-                           label_bytes(holder->bytes).text);
-    }
 }

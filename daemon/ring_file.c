@@ -14,6 +14,7 @@ static void refund(struct ring_file *file, uint64_t size)
     file->charge -= size;
     file->host->resident -= size;
     pool_refund(&file->host->pool, size);
+    account_refund(file->account, size);
 }
 
 static tpier_status back(struct ring_file *file, const void *start, uint64_t size)
@@ -22,6 +23,7 @@ static tpier_status back(struct ring_file *file, const void *start, uint64_t siz
 
     if (status)
         return status;
+    account_charge(file->account, size);
     file->charge += size;
     file->host->resident += size;
     if (fallocate(file->fd, 0, (const char *)start - (const char *)file->ring, (off_t)size) == 0)
@@ -30,9 +32,9 @@ static tpier_status back(struct ring_file *file, const void *start, uint64_t siz
     return error_set_errno(TPIER_ERR_NO_MEMORY, "the system has no pages for a channel");
 }
 
-tpier_status ring_file_open(struct ring_file *file, struct host_pool *host)
+tpier_status ring_file_open(struct ring_file *file, struct host_pool *host, struct account *account)
 {
-    *file = (struct ring_file){ .host = host };
+    *file = (struct ring_file){ .host = host, .account = account_ref(account) };
 
     tpier_status status = shared_file_create("tensorpier-channel", sizeof *file->ring, &file->fd);
     if (!status)
@@ -53,6 +55,7 @@ void ring_file_close(struct ring_file *file)
     ring_unmap(file->ring);
     fd_close(&file->fd);
     refund(file, file->charge);
+    account_unref(file->account);
 }
 
 tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_entries)

@@ -6,6 +6,7 @@
 
 struct ring_file {
     struct host_pool *host;
+    struct account *account; /* of the process that opened the channel first, or NULL */
     struct ring *ring;
     int fd;
     uint32_t n_entries; /* that have pages */
@@ -13,7 +14,8 @@ struct ring_file {
     uint64_t charge;
 };
 
-MUST_USE tpier_status ring_file_open(struct ring_file *file, struct host_pool *host);
+MUST_USE tpier_status ring_file_open(struct ring_file *file, struct host_pool *host,
+                                     struct account *account);
 
 /* Accepts a file whose opening failed. */
 void ring_file_close(struct ring_file *file);

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -34,6 +35,18 @@ tpier_status shared_file_copy(int fd, int *copy)
     *copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (*copy < 0)
         return error_set_errno(TPIER_ERR_SYSTEM, "the daemon cannot send shared memory");
+    return TPIER_OK;
+}
+
+tpier_status shared_file_reopen(int fd, bool writable, int *copy)
+{
+    char path[sizeof "/proc/self/fd/2147483647"];
+
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    *copy = open(path, (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC);
+    if (*copy < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM,
+                               "the daemon cannot reopen its memory through /proc");
     return TPIER_OK;
 }
 

@@ -1,5 +1,7 @@
 #include "daemon/stored_record.h"
 
+#include "daemon/access.h"
+
 #include <stdlib.h>
 
 static tpier_status add_tensor(struct stored_record *record, struct peer *peer,
@@ -79,6 +81,16 @@ tpier_status stored_record_new(struct peer *peer, struct span encoded, uint32_t 
     return status;
 }
 
+void stored_record_charge(struct stored_record *record, struct account *account, size_t key_size)
+{
+    if (!account)
+        return;
+    record->account = account;
+    record->charge = key_size + sizeof *record + record->n_tensors * sizeof(struct block *) +
+                     record->encoded.size;
+    account_charge(account, record->charge);
+}
+
 void stored_record_free(struct stored_record *record)
 {
     if (!record)
@@ -86,6 +98,7 @@ void stored_record_free(struct stored_record *record)
     eviction_withdraw(record);
     for (uint32_t i = 0; i < record->n_tensors; i++)
         block_unref(record->blocks[i]);
+    account_refund(record->account, record->charge);
     free(record);
 }
 
@@ -93,12 +106,16 @@ tpier_status stored_record_send(const struct stored_record *record, int64_t expi
                                 struct peer *peer, uint64_t id)
 {
     const int64_t now = peer->peers->memory->now;
-    tpier_status status = peer_check_budget(peer, record->encoded.size);
+    const uint32_t flags = record->flags & ~(uint32_t)(peer->is_reader ? RECORD_WRITABLE : 0);
 
+    if (peer->is_reader && (flags & RECORD_ON_GPU))
+        return reader_refuse(peer->uid, "get tensors on a GPU, since those cannot be protected");
+
+    tpier_status status = peer_check_budget(peer, record->encoded.size);
     if (status)
         return status;
     for (uint32_t held = 0; held < record->n_tensors; held++) {
-        status = holds_add(peer, record->blocks[held], record->flags & RECORD_WRITABLE);
+        status = holds_add(peer, record->blocks[held], flags & RECORD_WRITABLE);
         if (!status)
             continue;
         while (held &&
@@ -110,7 +127,7 @@ tpier_status stored_record_send(const struct stored_record *record, int64_t expi
     struct message reply = {
         .type = MSG_RECORD,
         .id = id,
-        .record = { record->version, record->flags, record->encoded, now - record->made_at,
+        .record = { record->version, flags, record->encoded, now - record->made_at,
                     expires_at == NEVER ? 0 : MAX(expires_at - now, 1) },
     };
     peer_send(peer, &reply, -1);

@@ -193,6 +193,27 @@ static tpier_status make_room(struct supply *supply, struct allocation *allocati
     return TPIER_OK;
 }
 
+static uint64_t recount_segment(const struct block *block, int change)
+{
+    block->segment->n_blocks += (uint64_t)change;
+    return block->segment->n_blocks ? 0 : block->segment->arena.size;
+}
+
+/* Evicts keys until the empty segments, once they have gone, leave room for a new one. */
+static void empty_segments_for(const struct supply *supply, const struct allocation *allocation)
+{
+    struct pool *pool = supply->pool;
+    const struct segment *segment;
+    uint64_t needed = supply->reserved + least_segment(allocation);
+    const uint64_t most = ROUND_UP(pool->limit, GRANULE);
+
+    LIST_FOREACH(segment, &pool->segments, link)
+        needed -= arena_is_empty(&segment->arena) ? segment->arena.size : 0;
+    if (needed > most && !supply->growing_for)
+        pool->memory->evict(pool->memory,
+                            &(struct shortage){ { .pool = pool }, needed - most, recount_segment });
+}
+
 static void serve(struct allocation *allocation)
 {
     struct supply *supply = allocation->pool->supply;
@@ -205,6 +226,11 @@ static void serve(struct allocation *allocation)
     /* Before refusing to grow: slots that channels only keep for reuse may be in the way. */
     if (!status && !allocation->block && !growth_for(supply, allocation)) {
         supply->pool->memory->reclaim(supply->pool->memory);
+        status = pool_cut_block(supply->pool, heap_for(allocation), allocation->size,
+                                &allocation->block);
+    }
+    if (!status && !allocation->block && !growth_for(supply, allocation)) {
+        empty_segments_for(supply, allocation);
         status = pool_cut_block(supply->pool, heap_for(allocation), allocation->size,
                                 &allocation->block);
     }

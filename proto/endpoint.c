@@ -48,14 +48,14 @@ tpier_status endpoint_resolve(struct endpoint *endpoint, const char *path)
     return TPIER_OK;
 }
 
-tpier_status endpoint_make_directory(const struct endpoint *endpoint)
+tpier_status endpoint_make_directory(const struct endpoint *endpoint, mode_t mode)
 {
     struct sockaddr_un scratch = endpoint->address;
     const char *directory = dirname(scratch.sun_path);
     struct label name = label_quote(directory, strlen(directory));
     struct stat about;
 
-    if ((mkdir(directory, 0700) < 0 && errno != EEXIST) || lstat(directory, &about) < 0)
+    if ((mkdir(directory, mode) < 0 && errno != EEXIST) || lstat(directory, &about) < 0)
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot create the directory %s", name.text);
 
     bool is_private = S_ISDIR(about.st_mode) && about.st_uid == geteuid() && !(about.st_mode & 077);

@@ -16,7 +16,7 @@ struct endpoint {
 MUST_USE tpier_status endpoint_resolve(struct endpoint *endpoint, const char *path);
 
 /* Creates the socket's directory if it is missing. The default one must be this user's alone. */
-MUST_USE tpier_status endpoint_make_directory(const struct endpoint *endpoint);
+MUST_USE tpier_status endpoint_make_directory(const struct endpoint *endpoint, mode_t mode);
 
 /* Who is at the other end of a connected socket. */
 MUST_USE tpier_status socket_peer(int socket, struct ucred *credentials);

@@ -71,7 +71,7 @@ tpier_status autostart(const struct endpoint *endpoint, const char *program)
     pid_t child = 0;
 
     /* The daemon is given the path by name, so it would not insist on a private directory. */
-    tpier_status status = endpoint_make_directory(endpoint);
+    tpier_status status = endpoint_make_directory(endpoint, 0700);
     if (status)
         return status;
 

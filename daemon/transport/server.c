@@ -77,15 +77,14 @@ static void turn_away(int socket, tpier_status status)
     close(socket);
 }
 
-static tpier_status vet(const struct server *server, int socket, struct ucred *client)
+static tpier_status vet(const struct server *server, int socket, struct ucred *client,
+                        bool *is_reader)
 {
-    tpier_status status = socket_peer(socket, client);
+    tpier_status status = socket_peer(socket, client)
+                              ?: guests_admit(&server->config->guests, socket, client, is_reader);
 
     if (status)
         return status;
-    if (client->uid != geteuid())
-        return error_set(TPIER_ERR_PERMISSION, "the daemon serves only user %u, and not user %u",
-                         geteuid(), client->uid);
     if (server->core.peers.count >= server->config->max_clients)
         return error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of %u clients",
                          server->config->max_clients);
@@ -96,13 +95,18 @@ static void welcome(struct server *server, int socket)
 {
     struct ucred client;
     struct peer *peer = NULL;
-    tpier_status status = vet(server, socket, &client);
+    bool is_reader;
+    tpier_status status = vet(server, socket, &client, &is_reader);
 
     if (!status && !(peer = peer_new(&server->core.peers, client.pid)))
         status = error_no_memory();
     if (status) {
         turn_away(socket, status);
-    } else if (link_open(&server->links, peer, socket)) {
+        return;
+    }
+    peer->uid = client.uid;
+    peer->is_reader = is_reader;
+    if (link_open(&server->links, peer, socket)) {
         log_warning("dropping a client: %s", error_message());
         peer_free(peer);
     }

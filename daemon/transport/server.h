@@ -1,11 +1,13 @@
 /* Serves the core on a socket. This directory is the only one that knows libuv. */
 #pragma once
 
+#include "daemon/access.h"
 #include "daemon/core.h"
 #include "daemon/listener.h"
 
 struct server_config {
     struct core_config core; /* the server sets its `wake` */
+    struct guests guests;
     unsigned max_clients;
     int64_t exit_when_unused; /* for this long; negative for never */
 };
