@@ -108,6 +108,14 @@ static tpier_status open_gpu_segment(const struct block *block)
     return TPIER_OK;
 }
 
+tpier_status block_check_exists(const struct block *block)
+{
+    if (block->on_gpu && block->segment->epoch != block->connection->ledger.epoch)
+        return error_set(TPIER_ERR_CONNECTION,
+                         "the daemon has gone, and GPU memory does not survive its restart");
+    return TPIER_OK;
+}
+
 tpier_status block_map(const struct block *block, bool writable, uint64_t *base)
 {
     struct segment *segment = block->segment;
@@ -119,7 +127,9 @@ tpier_status block_map(const struct block *block, bool writable, uint64_t *base)
 
     _Atomic uint64_t *mapping =
         writable || block->on_gpu ? &segment->writable_address : &segment->read_only_address;
-    tpier_status status = TPIER_OK;
+    tpier_status status = block_check_exists(block);
+    if (status)
+        return status;
     if (!*mapping && block->on_gpu) {
         status = open_gpu_segment(block);
     } else if (!*mapping) {

@@ -18,6 +18,7 @@
 struct segment {
     RB_ENTRY(segment) link;
     uint64_t id;
+    uint64_t epoch; /* the ledger's, when it was announced */
     uint64_t size;
     struct uuid gpu;
     int fd; /* on the host; -1 if it was lost on the way */
@@ -70,7 +71,11 @@ struct ledger {
     struct buffer releases;     /* not yet queued: pairs of a block and a count */
     struct block_list draining; /* released, but this process's kernels may still use them */
     struct loan_queue draining_loans;
-    bool may_offer; /* some segment may be due an UNMAPPED */
+    bool may_offer; /* some segment may be due an UNMAPPED, or be a former one that can go */
+
+    _Atomic uint64_t epoch; /* how many daemons have gone; segments of earlier ones are *former* */
+    unsigned n_ends;
+    unsigned n_former_ends; /* which may yet find records in any former segment */
 };
 
 static inline bool segment_is_idle(const struct segment *segment)
@@ -130,6 +135,9 @@ static inline struct block *block_ref(struct block *block)
 /* Without the connection's lock. */
 void block_unref(struct block *block);
 
+/* For one that is not foreign: fails if it is known to have gone with its daemon. */
+MUST_USE tpier_status block_check_exists(const struct block *block);
+
 /* The address of its first byte, mapping its segment if need be. Without the lock. */
 MUST_USE tpier_status block_map(const struct block *block, bool writable, uint64_t *base);
 
@@ -161,7 +169,7 @@ MUST_USE tpier_status ledger_add_cuda_segment(struct ledger *ledger,
 MUST_USE tpier_status ledger_remove_segment(struct ledger *ledger, uint64_t id);
 
 /* Keeps a segment for a borrowed block. Leaves `*segment` as it is if the daemon must be asked. */
-MUST_USE tpier_status ledger_borrow_segment(struct ledger *ledger, uint64_t id,
+MUST_USE tpier_status ledger_borrow_segment(struct ledger *ledger, uint64_t epoch, uint64_t id,
                                             struct segment **segment);
 void ledger_return_segment(tpier_connection *connection, struct segment *segment);
 
@@ -180,6 +188,13 @@ void ledger_release(tpier_connection *connection, struct block *block);
 
 /* Queues the releases that wait, and offers back the segments that are of no more use. */
 void ledger_queue_notices(tpier_connection *connection);
+
+/* For a daemon that has gone and may have a successor, to which its holds will mean nothing. */
+void ledger_begin_epoch(tpier_connection *connection);
+
+/* Counts an end that has opened, and gives its epoch; and counts it out. */
+uint64_t ledger_add_end(struct ledger *ledger);
+void ledger_remove_end(tpier_connection *connection, uint64_t epoch);
 
 /* Forgets the holds on the present blocks, so that they are never released. */
 void ledger_keep_for_good(struct ledger *ledger);

@@ -64,8 +64,11 @@ void connection_fail(tpier_connection *connection, tpier_status status)
 
     error_save(&connection->failure, status);
     outbox_deinit(&connection->outbox);
-    LIST_FOREACH_SAFE(call, &connection->calls, link, next)
+    LIST_FOREACH_SAFE(call, &connection->calls, link, next) {
+        call->was_cut_short = connection->rejoin.lost_at != 0;
+        call->was_sent = connection->n_sent >= call->sent_with;
         call_end(connection, call, error_restore(&connection->failure));
+    }
     wake_sleepers(connection, NULL);
 
     /* This wakes a thread that is reading. Closing would give up the blocks still held. */
@@ -102,7 +105,10 @@ void connection_notify(tpier_connection *connection, const struct message *notic
 
 void connection_send(tpier_connection *connection)
 {
+    const size_t pending = outbox_pending(&connection->outbox);
     int failure = outbox_send(&connection->outbox, connection->socket);
+
+    connection->n_sent += pending - outbox_pending(&connection->outbox);
 
     /* If the daemon has hung up, it may have said why, which the next read will find. */
     errno = failure;
@@ -273,7 +279,7 @@ static tpier_status read_frames(tpier_connection *connection, int64_t deadline)
         return handle_frames(connection);
     if (failure == EAGAIN || failure == EINTR)
         return TPIER_OK;
-    return error_set(TPIER_ERR_CONNECTION, "the daemon has gone");
+    return rejoin_note_hang_up(connection);
 }
 
 static void read_for_all(tpier_connection *connection, int64_t deadline)
@@ -385,7 +391,7 @@ static bool is_answered(const tpier_connection *connection, const struct call *c
 
 static bool is_sent(const tpier_connection *connection, const struct call *call)
 {
-    return call->done || !outbox_pending(&connection->outbox);
+    return call->done || connection->n_sent >= call->sent_with;
 }
 
 static bool has_room_for_job(const tpier_connection *connection, const struct call *none)
@@ -423,6 +429,7 @@ static tpier_status begin(tpier_connection *connection, struct call *call, struc
         return status;
     call->id = request->id;
     call->done = false;
+    call->sent_with = connection->n_sent + outbox_pending(&connection->outbox);
     call->failure.status = TPIER_OK;
     LIST_INSERT_HEAD(&connection->calls, call, link);
     connection->n_jobs += call->is_job;
@@ -442,6 +449,39 @@ static tpier_status await_reply(tpier_connection *connection, struct call *call)
     return error_restore(&call->failure);
 }
 
+static tpier_status await_sending(tpier_connection *connection, struct call *call)
+{
+    tpier_status status = await(connection, &(struct wait){ is_sent, call, NEVER });
+
+    if (status)
+        abandon(connection, call, status);
+    if (!status && call->was_cut_short)
+        return error_restore(&call->failure);
+    return status;
+}
+
+tpier_status connection_try(tpier_connection *connection, struct call *call,
+                            struct message *request)
+{
+    call->was_cut_short = false;
+
+    return begin(connection, call, request)
+               ?: call->is_job ? await_sending(connection, call)
+                               : await_reply(connection, call);
+}
+
+static tpier_status make_call(tpier_connection *connection, struct call *call,
+                              struct message *request, bool is_repeatable)
+{
+    call->is_job = false;
+    cancellation_block(); /* the call is on this stack, and other threads point to it */
+    connection_lock(connection);
+    tpier_status status = connection_run(connection, call, request, is_repeatable);
+    connection_unlock(connection);
+    cancellation_unblock();
+    return status;
+}
+
 tpier_status connection_call(tpier_connection *connection, struct message *request,
                              enum message_type expected, reply_handler handler, void *context)
 {
@@ -450,14 +490,16 @@ tpier_status connection_call(tpier_connection *connection, struct message *reque
     call.expected = expected;
     call.handler = handler;
     call.context = context;
-    call.is_job = false;
+    return make_call(connection, &call, request, true);
+}
 
-    cancellation_block(); /* the call is on this stack, and other threads point to it */
-    connection_lock(connection);
-    tpier_status status = begin(connection, &call, request) ?: await_reply(connection, &call);
-    connection_unlock(connection);
-    cancellation_unblock();
-    return status;
+tpier_status connection_call_once(tpier_connection *connection, struct message *request)
+{
+    struct call call;
+
+    call.expected = MSG_DONE;
+    call.handler = NULL;
+    return make_call(connection, &call, request, false);
 }
 
 tpier_status connection_start_job(tpier_connection *connection, struct message *request,
@@ -466,15 +508,8 @@ tpier_status connection_start_job(tpier_connection *connection, struct message *
     call->expected = MSG_DONE;
     call->handler = NULL;
     call->is_job = true;
-
-    tpier_status status = await(connection, &(struct wait){ has_room_for_job, NULL, NEVER })
-                              ?: begin(connection, call, request);
-    if (status)
-        return status;
-    status = await(connection, &(struct wait){ is_sent, call, NEVER });
-    if (status)
-        abandon(connection, call, status);
-    return status;
+    return await(connection, &(struct wait){ has_room_for_job, NULL, NEVER })
+               ?: connection_run(connection, call, request, false);
 }
 
 tpier_status connection_await_job(tpier_connection *connection, struct call *call, int64_t deadline)

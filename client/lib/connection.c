@@ -31,10 +31,12 @@ static void connection_free(tpier_connection *connection)
 {
     if (connection->lifeline)
         munmap((void *)connection->lifeline, sizeof *connection->lifeline);
+    rejoin_drop_lifelines(connection);
     ledger_deinit(&connection->ledger);
     inbox_deinit(&connection->inbox);
     outbox_deinit(&connection->outbox);
     free(connection->socket_path);
+    free(connection->name);
     free(connection->key_prefix);
     free(connection);
 }
@@ -96,7 +98,8 @@ static tpier_status connection_new(const tpier_connection_options *options,
         free(created);
         return error_no_memory();
     }
-    status = process_add_connection(created);
+    created->name = strdup(options->name);
+    status = created->name ? process_add_connection(created) : error_no_memory();
     if (status)
         connection_free(created);
     else
@@ -150,6 +153,11 @@ static tpier_status dial(tpier_connection *connection, const struct endpoint *en
     return status;
 }
 
+void connection_set_tick(const tpier_connection *connection)
+{
+    set_timeout(connection->socket, SO_RCVTIMEO, connection->interrupted ? WAIT_TICK : 0);
+}
+
 static tpier_status take_welcome(tpier_connection *connection, const struct message *reply,
                                  void *unused)
 {
@@ -158,15 +166,17 @@ static tpier_status take_welcome(tpier_connection *connection, const struct mess
         return error_set(TPIER_ERR_UNSUPPORTED,
                          "the daemon speaks protocol version %u, and this library version %d",
                          reply->welcome.version, PROTO_VERSION);
-    if (!connection->interrupted)
-        set_timeout(connection->socket, SO_RCVTIMEO, 0);
+    connection_set_tick(connection);
+    connection->rejoin.life = reply->welcome.life;
+    connection->rejoin.is_possible = reply->welcome.life != 0;
     connection->instance = reply->welcome.instance;
     connection->greeted = true;
     return TPIER_OK;
 }
 
-static tpier_status try_open(const tpier_connection_options *options,
-                             const struct endpoint *endpoint, tpier_connection **connection)
+tpier_status connection_open_at(const tpier_connection_options *options,
+                                const struct endpoint *endpoint, bool *has_listener,
+                                tpier_connection **connection)
 {
     struct message hello = {
         .type = MSG_HELLO,
@@ -177,6 +187,7 @@ static tpier_status try_open(const tpier_connection_options *options,
 
     if (!status)
         status = dial(opened, endpoint);
+    *has_listener = !status;
     if (!status)
         status = connection_call(opened, &hello, MSG_WELCOME, take_welcome, NULL);
     if (!status) {
@@ -185,6 +196,19 @@ static tpier_status try_open(const tpier_connection_options *options,
         process_remove_connection(opened);
         connection_free(opened);
     }
+    return status;
+}
+
+/* A managed daemon that dies in the handshake is soon replaced, behind the same socket. */
+static tpier_status try_open(const tpier_connection_options *options,
+                             const struct endpoint *endpoint, tpier_connection **connection)
+{
+    const int64_t deadline = clock_now() + CONNECT_TIMEOUT;
+    bool has_listener;
+    tpier_status status = connection_open_at(options, endpoint, &has_listener, connection);
+
+    if (status == TPIER_ERR_CONNECTION && has_listener && clock_now() < deadline)
+        return connection_open_at(options, endpoint, &has_listener, connection);
     return status;
 }
 

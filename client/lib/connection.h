@@ -11,6 +11,8 @@
 
 #include "client/lib/block.h"
 #include "client/lib/reaper.h"
+#include "client/lib/rejoin.h"
+#include "proto/endpoint.h"
 #include "proto/wire.h"
 
 #define CONNECT_TIMEOUT (10 * SECOND)
@@ -33,6 +35,9 @@ struct call {
     void *context;
     bool is_job;
     bool done;
+    bool was_cut_short; /* by the loss of a daemon that may have a successor */
+    bool was_sent;      /* then: that daemon may have read it */
+    uint64_t sent_with; /* the connection's `n_sent`, once all of it is in the socket */
     struct error failure;
 };
 
@@ -42,6 +47,7 @@ struct tpier_connection {
     unsigned references; /* the user's handle, each held block, job and end */
     char *key_prefix;
     char *socket_path;
+    char *name;
     uint64_t instance; /* of the daemon */
     bool (*interrupted)(void *context);
     void *context;
@@ -52,6 +58,8 @@ struct tpier_connection {
     struct error failure; /* why the socket is of no more use */
     struct inbox inbox;
     struct outbox outbox;
+    uint64_t n_sent; /* bytes */
+    struct rejoin rejoin;
 
     uint64_t last_id;
     LIST_HEAD(, call) calls;
@@ -88,6 +96,11 @@ void connection_unref_and_unlock(tpier_connection *connection, bool may_wait_for
 /* Takes a locked connection that has neither references nor a reaper. */
 void connection_destroy(tpier_connection *connection);
 
+/* Connects and greets, and starts no daemon. `has_listener` tells how far a failure got. */
+MUST_USE tpier_status connection_open_at(const tpier_connection_options *options,
+                                         const struct endpoint *endpoint, bool *has_listener,
+                                         tpier_connection **connection);
+
 /* Whether it is open, and its daemon is not known to have gone. */
 bool connection_is_usable(tpier_connection *connection);
 
@@ -95,6 +108,10 @@ bool connection_is_usable(tpier_connection *connection);
 MUST_USE tpier_status connection_call(tpier_connection *connection, struct message *request,
                                       enum message_type expected, reply_handler handler,
                                       void *context);
+
+/* The same, for a request that must not be sent again if a daemon that has gone may have read it.
+ */
+MUST_USE tpier_status connection_call_once(tpier_connection *connection, struct message *request);
 
 /* The same, for a request that needs `size` bytes of a device. It first frees what it can there. */
 MUST_USE tpier_status connection_allocate(tpier_connection *connection, struct uuid gpu,
@@ -110,6 +127,13 @@ static inline bool connection_has_requests_in_flight(const tpier_connection *con
 }
 
 /* The rest need the lock. */
+
+/* Has a greeted socket's reads end at each tick, if anyone is to be asked then. */
+void connection_set_tick(const tpier_connection *connection);
+
+/* Sends a request on the present socket. A job only starts. Drops the lock meanwhile. */
+MUST_USE tpier_status connection_try(tpier_connection *connection, struct call *call,
+                                     struct message *request);
 
 /*
  * Sends a request whose reply is DONE, and returns once the socket has taken it. `call` must then

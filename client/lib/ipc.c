@@ -18,6 +18,9 @@ tpier_status tpier_tensor_ipc_handle(const tpier_tensor *tensor, tpier_ipc_handl
                          "only a tensor in the daemon's GPU memory has an IPC handle; clone this "
                          "one there first");
 
+    tpier_status status = block_check_exists(block);
+    if (status)
+        return status;
     memcpy(ipc->handle, &block->segment->handle, sizeof ipc->handle);
     memcpy(ipc->uuid, uuid_name(block->segment->gpu).text, sizeof ipc->uuid);
     ipc->offset = block->address.base + tensor->info.byte_offset;

@@ -17,7 +17,7 @@ enum {
 
 static int compare_segments(const struct segment *a, const struct segment *b)
 {
-    return COMPARE(a->id, b->id);
+    return COMPARE(a->id, b->id) ?: COMPARE(a->epoch, b->epoch);
 }
 
 /* Falling, so that the next block from an offset is the one that may contain it. */
@@ -29,12 +29,23 @@ static int compare_blocks(const struct block *a, const struct block *b)
 TREE_DEFINE(segment_tree, segment, link, compare_segments)
 TREE_DEFINE(block_tree, block, link, compare_blocks)
 
-static struct segment *find_segment(struct ledger *ledger, uint64_t id)
+static struct segment *find_segment_of(struct ledger *ledger, uint64_t epoch, uint64_t id)
 {
     struct segment wanted;
 
     wanted.id = id;
+    wanted.epoch = epoch;
     return RB_FIND(segment_tree, &ledger->segments, &wanted);
+}
+
+static struct segment *find_segment(struct ledger *ledger, uint64_t id)
+{
+    return find_segment_of(ledger, ledger->epoch, id);
+}
+
+static bool is_former(const struct ledger *ledger, const struct segment *segment)
+{
+    return segment->epoch != ledger->epoch;
 }
 
 static struct block *block_at_or_before(struct segment *segment, uint64_t offset)
@@ -136,6 +147,7 @@ static tpier_status add_segment(struct ledger *ledger, uint64_t id, uint64_t siz
         return error_no_memory();
     }
     segment->id = id;
+    segment->epoch = ledger->epoch;
     segment->size = size;
     segment->fd = fd;
     TREE_INSERT(segment_tree, &ledger->segments, segment);
@@ -229,9 +241,10 @@ static void note_if_idle(struct ledger *ledger, struct segment *segment)
     }
 }
 
-tpier_status ledger_borrow_segment(struct ledger *ledger, uint64_t id, struct segment **segment)
+tpier_status ledger_borrow_segment(struct ledger *ledger, uint64_t epoch, uint64_t id,
+                                   struct segment **segment)
 {
-    struct segment *found = find_segment(ledger, id);
+    struct segment *found = find_segment_of(ledger, epoch, id);
 
     if (!found || found->offered)
         return TPIER_OK;
@@ -255,10 +268,10 @@ void ledger_return_segment(tpier_connection *connection, struct segment *segment
         reaper_wake(connection);
 }
 
-static tpier_status find_or_add_block(tpier_connection *connection,
+static tpier_status find_or_add_block(tpier_connection *connection, uint64_t epoch,
                                       const struct block_address *address, struct block **found)
 {
-    struct segment *segment = find_segment(&connection->ledger, address->segment);
+    struct segment *segment = find_segment_of(&connection->ledger, epoch, address->segment);
 
     if (!segment || !segment_contains(segment, address))
         return error_set(TPIER_ERR_PROTOCOL, "the daemon's block %" PRIu64 " lies in no segment",
@@ -297,7 +310,7 @@ static tpier_status find_or_add_block(tpier_connection *connection,
 tpier_status ledger_accept(tpier_connection *connection, const struct block_address *address,
                            bool writable, struct block **block)
 {
-    tpier_status status = find_or_add_block(connection, address, block);
+    tpier_status status = find_or_add_block(connection, connection->ledger.epoch, address, block);
 
     if (status) {
         ledger_decline(connection, address);
@@ -312,7 +325,8 @@ struct block *ledger_inherit(const struct block *borrowed)
 {
     struct block *held;
 
-    if (find_or_add_block(borrowed->connection, &borrowed->address, &held))
+    if (find_or_add_block(borrowed->connection, borrowed->segment->epoch, &borrowed->address,
+                          &held))
         return NULL;
     held->writable |= borrowed->writable;
     return held;
@@ -329,16 +343,40 @@ void ledger_release(tpier_connection *connection, struct block *block)
 
     segment->n_blocks--;
     note_if_idle(&connection->ledger, segment);
-    queue_release(connection, block->address.id, block->holds);
+    if (!is_former(&connection->ledger, segment)) {
+        queue_release(connection, block->address.id, block->holds);
+    } else if (!segment->n_blocks) {
+        connection->ledger.may_offer = true;
+        reaper_wake(connection);
+    }
     free(block);
+}
+
+/* Its lock goes with it, and the daemon must first have read every request that names it. */
+static void drop_former(tpier_connection *connection, struct segment *segment)
+{
+    struct ledger *ledger = &connection->ledger;
+
+    if (!segment_is_idle(segment) || ledger->n_former_ends)
+        return;
+    if (connection_has_requests_in_flight(connection))
+        ledger->may_offer = true;
+    else if (uuid_is_host(segment->gpu) || !segment_is_open(segment))
+        withdraw(ledger, segment);
 }
 
 /* The daemon frees a GPU's segment only once it is offered back, and then sends a lost one anew. */
 static void offer_segments(tpier_connection *connection)
 {
     struct segment *segment;
+    struct segment *next;
 
-    RB_FOREACH(segment, segment_tree, &connection->ledger.segments) {
+    connection->ledger.may_offer = false;
+    RB_FOREACH_SAFE(segment, segment_tree, &connection->ledger.segments, next) {
+        if (is_former(&connection->ledger, segment)) {
+            drop_former(connection, segment);
+            continue;
+        }
         if (segment->offered || segment->stuck || !segment_is_idle(segment) || segment->fd >= 0 ||
             segment->writable_address)
             continue;
@@ -346,7 +384,6 @@ static void offer_segments(tpier_connection *connection)
         connection_notify(
             connection, &(struct message){ .type = MSG_UNMAPPED, .unmapped = { segment->id } }, -1);
     }
-    connection->ledger.may_offer = false;
 }
 
 void ledger_queue_notices(tpier_connection *connection)
@@ -367,6 +404,35 @@ void ledger_queue_notices(tpier_connection *connection)
     /* A segment that is being closed has no address any more, but is still open. */
     if (connection->ledger.may_offer && !connection->reaper.in_cuda)
         offer_segments(connection);
+}
+
+void ledger_begin_epoch(tpier_connection *connection)
+{
+    struct ledger *ledger = &connection->ledger;
+
+    ledger->epoch++;
+    ledger->n_former_ends = ledger->n_ends;
+    ledger->releases.size = 0;
+    ledger->may_offer = true;
+    reaper_wake(connection);
+}
+
+uint64_t ledger_add_end(struct ledger *ledger)
+{
+    ledger->n_ends++;
+    return ledger->epoch;
+}
+
+void ledger_remove_end(tpier_connection *connection, uint64_t epoch)
+{
+    struct ledger *ledger = &connection->ledger;
+
+    ledger->n_ends--;
+    if (epoch == ledger->epoch || --ledger->n_former_ends)
+        return;
+    ledger->may_offer = true;
+    rejoin_drop_lifelines(connection);
+    reaper_wake(connection);
 }
 
 void ledger_keep_for_good(struct ledger *ledger)
@@ -409,7 +475,8 @@ void ledger_resume(struct ledger *ledger, struct buffer *ids)
         RB_FOREACH(block, block_tree, &segment->blocks) {
             block->holds = 1;
             segment->n_blocks++;
-            buffer_put_u64(ids, block->address.id);
+            if (!is_former(ledger, segment))
+                buffer_put_u64(ids, block->address.id);
         }
     }
     drop_idle_segments(ledger);

@@ -6,6 +6,7 @@ tpier_whole = static_library(
   'names.c', 'process.c', 'reaper.c', 'record.c', 'remote_copy.c', 'span.c', 'tensor.c', 'views.c',
   'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c',
   'key_changes.c',
+  'rejoin.c',
   'channel/end.c', 'channel/loan.c', 'channel/receiver.c', 'channel/reserve.c', 'channel/send.c',
   'channel/sender.c', 'channel/stock.c', 'channel/unpack.c', 'channel/wait.c',
   c_args: '-DTPIER_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),

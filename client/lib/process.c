@@ -103,6 +103,7 @@ static void take_over(tpier_connection *connection)
     outbox_deinit(&connection->outbox);
     ledger_after_fork(&connection->ledger);
     connection->must_resume = true;
+    connection->rejoin.session = 0;
 
     struct end *end;
     LIST_FOREACH(end, &connection->ends, link) {

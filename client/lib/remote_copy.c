@@ -106,9 +106,27 @@ static struct span encode_shape(const struct copy_term *term, uint64_t words[LIM
     return (struct span){ (const uint8_t *)words, (size_t)term->ndim * sizeof *words };
 }
 
-static tpier_status send_request(const struct request_writer *writer,
-                                 const struct copy_affine *affine, tpier_job **job)
+/* Whether no source can be a destination, so that running the copy twice is as good as once. */
+static bool is_repeatable(const struct pairs *pairs)
 {
+    uint64_t least = UINT64_MAX;
+    uint64_t most = 0;
+
+    for (size_t i = 0; i < pairs->count; i++) {
+        least = MIN(least, pairs->items[i].dst->block->address.id);
+        most = MAX(most, pairs->items[i].dst->block->address.id);
+    }
+    for (size_t i = 0; i < pairs->count; i++)
+        if (pairs->items[i].src->block->address.id - least <= most - least)
+            return false;
+    return true;
+}
+
+static tpier_status send_request(const struct request_writer *writer, const struct pairs *pairs,
+                                 tpier_job **job)
+{
+    const struct copy_affine *affine = &pairs->terms->affine;
+    tpier_connection *connection = writer->connection;
     uint64_t shapes[2][LIMIT_DIMENSIONS];
     struct message request = {
         .type = MSG_COPY,
@@ -121,8 +139,11 @@ static tpier_status send_request(const struct request_writer *writer,
         },
     };
 
-    return job ? job_start_remote(writer->connection, &request, job)
-               : connection_call(writer->connection, &request, MSG_DONE, NULL, NULL);
+    if (job)
+        return job_start_remote(connection, &request, job);
+    if (connection->rejoin.is_possible && is_repeatable(pairs))
+        return connection_call(connection, &request, MSG_DONE, NULL, NULL);
+    return connection_call_once(connection, &request);
 }
 
 tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs, tpier_job **job)
@@ -137,7 +158,7 @@ tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs
             status = put_run(&writer, &pairs->items[first], end - first);
     }
     if (!status)
-        status = send_request(&writer, &pairs->terms->affine, job);
+        status = send_request(&writer, pairs, job);
 
     /* These releases follow the request, and a running copy keeps its blocks itself. */
     for (size_t i = 0; i < count_stand_ins(&writer); i++)

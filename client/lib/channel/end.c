@@ -26,8 +26,10 @@ static void end_free(struct end *end)
         end->deinit(end);
     loans_deinit(&end->loans);
     ring_unmap(end->ring);
-    free(end);
     connection_lock(connection);
+    if (end->is_counted)
+        ledger_remove_end(connection, end->epoch);
+    free(end);
     connection_unref_and_unlock(connection, false);
 }
 
@@ -64,6 +66,7 @@ void end_init(struct end *end, tpier_connection *connection, const char *channel
 }
 
 struct opening {
+    struct end *end;
     struct msg_opened *reply;
     int fd;
     const _Atomic uint32_t *lifeline;
@@ -76,6 +79,8 @@ static tpier_status take_ring(tpier_connection *connection, const struct message
 
     *opening->reply = reply->opened;
     opening->lifeline = connection->lifeline;
+    opening->end->epoch = ledger_add_end(&connection->ledger);
+    opening->end->is_counted = true;
     if (!inbox_take_fd(&connection->inbox, &opening->fd) ||
         reply->opened.receiver >= LIMIT_CHANNEL_RECEIVERS ||
         reply->opened.group >= LIMIT_CHANNEL_GROUPS ||
@@ -89,7 +94,7 @@ static tpier_status take_ring(tpier_connection *connection, const struct message
 
 tpier_status end_open(struct end *end, struct message *request, struct msg_opened *reply)
 {
-    struct opening opening = { .reply = reply, .fd = -1 };
+    struct opening opening = { .end = end, .reply = reply, .fd = -1 };
     tpier_status status = connection_call(end->connection, request, MSG_OPENED, take_ring, &opening)
                               ?: ring_map(opening.fd, &end->ring);
 
@@ -152,6 +157,9 @@ void end_confirm_close(struct end *end)
 {
     struct error callers = { .status = TPIER_OK };
 
+    if (end_daemon_has_gone(end))
+        return;
+
     /* An end is often closed because of an error, whose message the caller has yet to read. */
     error_save(&callers, TPIER_ERR_CLOSED);
     (void)!connection_call(end->connection, &(struct message){ .type = MSG_PING }, MSG_DONE, NULL,
@@ -171,6 +179,16 @@ tpier_status end_say_why_closed(const struct end *end)
         return error_set(TPIER_ERR_CLOSED, "this %s on channel %s was closed", kind,
                          end->channel.text);
     return error_set(TPIER_ERR_CLOSED, "channel %s was deleted", end->channel.text);
+}
+
+tpier_status end_say_daemon_gone(const struct end *end)
+{
+    if (!end->connection->rejoin.is_possible)
+        return error_set(TPIER_ERR_CONNECTION, "the daemon has gone");
+    return error_set(TPIER_ERR_CONNECTION,
+                     "the daemon has gone, and channel %s does not survive its restart; open "
+                     "another %s",
+                     end->channel.text, end->is_sender ? "sender" : "receiver");
 }
 
 tpier_status tpier_channel_delete(tpier_connection *connection, const char *channel)

@@ -25,6 +25,8 @@ struct end {
     struct ring_reader reader; /* a receiver's */
     const _Atomic uint32_t *lifeline;
     atomic_bool daemon_gone;
+    bool is_counted; /* by the ledger, in this epoch */
+    uint64_t epoch;
 
     atomic_uint references; /* the user's handle, and one while `marks` is above 0 */
     atomic_size_t marks;    /* one until it is closed, and each loan */
@@ -61,6 +63,7 @@ void end_unmark(struct end *end);
 void end_notify(struct end *end, const struct message *notice);
 
 MUST_USE tpier_status end_say_why_closed(const struct end *end);
+MUST_USE tpier_status end_say_daemon_gone(const struct end *end);
 
 static inline tpier_status end_check_open(const struct end *end)
 {
@@ -71,11 +74,11 @@ static inline tpier_status end_check_open(const struct end *end)
 
 static inline bool end_daemon_has_gone(const struct end *end)
 {
-    return end->daemon_gone || (end->lifeline && *end->lifeline & FUTEX_OWNER_DIED);
+    return end->daemon_gone || end->epoch != end->connection->ledger.epoch ||
+           (end->lifeline && *end->lifeline & FUTEX_OWNER_DIED);
 }
 
 static inline tpier_status end_check_daemon(const struct end *end)
 {
-    return end_daemon_has_gone(end) ? error_set(TPIER_ERR_CONNECTION, "the daemon has gone")
-                                    : TPIER_OK;
+    return end_daemon_has_gone(end) ? end_say_daemon_gone(end) : TPIER_OK;
 }

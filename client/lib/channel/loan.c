@@ -127,6 +127,7 @@ struct loan *loan_begin(struct end *end, struct ring_claim claim)
     loan->claim = claim;
     loan->forks = end->connection->forks;
     loan->spill.connection = end->connection;
+    loan->spill.loan = loan;
     LIST_INSERT_HEAD(&end->loans.fresh, loan, link);
     end->marks++;
     return loan;
@@ -158,8 +159,8 @@ static tpier_status borrow_segment(tpier_connection *connection, const struct me
     (void)reply;
     return_segment(block, false);
 
-    tpier_status status =
-        ledger_borrow_segment(&connection->ledger, block->address.segment, &block->segment);
+    tpier_status status = ledger_borrow_segment(&connection->ledger, block->loan->end->epoch,
+                                                block->address.segment, &block->segment);
     if (block->segment)
         block_note_place(block);
     return status;
@@ -196,7 +197,8 @@ static tpier_status find_segment(struct block *block)
     if (status == TPIER_ERR_CONNECTION && borrow_known_segment(block) == TPIER_OK && block->segment)
         return TPIER_OK;
     if (status == TPIER_ERR_NOT_FOUND || (!status && !block->segment))
-        return error_set(TPIER_ERR_DAMAGED, "it names a block that does not exist");
+        return end_check_daemon(block->loan->end)
+                   ?: error_set(TPIER_ERR_DAMAGED, "it names a block that does not exist");
     return status;
 }
 

@@ -60,7 +60,7 @@ static tpier_status ask_for_lease(struct end *end, const struct need *need, uint
 
     if (!status && leased->size < size)
         return error_set(TPIER_ERR_PROTOCOL, "the daemon leased too small a block");
-    return status;
+    return status ? end_check_daemon(end) ?: status : TPIER_OK;
 }
 
 /* TPIER_ERR_TIMEOUT, with the daemon's message, says that the channel's own records are in the way.
@@ -162,7 +162,7 @@ tpier_status sender_pin(tpier_sender *sender, const struct need *need, struct pa
     if (status) {
         loan_unref(*loan);
         *loan = NULL;
-        return end_check_open(end) ?: status;
+        return end_check_open(end) ?: end_check_daemon(end) ?: status;
     }
     pthread_mutex_lock(&end->lock);
     if (buffer_reserve(&lease->pins, addresses.size))
