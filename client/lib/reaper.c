@@ -168,26 +168,30 @@ static bool close_idle_segments(tpier_connection *connection, int64_t now, uint6
     return true;
 }
 
-/* Closes the idle GPU segments that are too small for `size`, and could stand in its way. */
-static void make_room(tpier_connection *connection, uint64_t size)
+/*
+ * Closes the idle GPU segments that are too small for `size`, and could stand in its way. True if
+ * blocks that this process has released are still waiting for its kernels.
+ */
+static bool make_room(tpier_connection *connection, struct uuid gpu, uint64_t size)
 {
     connection_lock(connection);
-    (void)close_idle_segments(connection, NEVER, size, AT_ONCE);
+    if (!uuid_is_pinned(gpu))
+        (void)close_idle_segments(connection, NEVER, size, AT_ONCE);
+
+    const bool is_draining = connection->reaper.in_cuda || !is_drained(&connection->ledger);
     connection_unlock(connection);
+    return is_draining;
 }
 
 tpier_status connection_allocate(tpier_connection *connection, struct uuid gpu, uint64_t size,
                                  struct message *request, enum message_type expected,
                                  reply_handler handler, void *context)
 {
-    if (!uuid_is_host(gpu))
-        make_room(connection, size);
-
+    const bool is_draining = !uuid_equal(gpu, UUID_HOST) && make_room(connection, gpu, size);
     tpier_status status = connection_call(connection, request, expected, handler, context);
-    if (status != TPIER_ERR_FULL || uuid_equal(gpu, UUID_HOST))
-        return status;
 
-    /* Blocks that this process has released may still be waiting for its kernels. */
+    if (status != TPIER_ERR_FULL || !is_draining)
+        return status;
     return tpier_connection_flush(connection)
                ?: connection_call(connection, request, expected, handler, context);
 }

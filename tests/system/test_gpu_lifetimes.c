@@ -57,9 +57,9 @@ static void assert_block_outlasts_the_socket(DLDevice device)
     eventually(stats_of(connection).host_bytes_used == 0);
     ck_assert_uint_gt(bytes_for_gpus(connection), 0);
 
-    /* A daemon that only guessed when the process has ended would still be waiting. */
+    /* By its second reply, a daemon that is watching the process has seen it end. */
     child_finish_dying(&holder, lingering);
-    ck_assert_uint_eq(stats_of(connection).clients, 1);
+    stats_of(connection);
     ck_assert_uint_eq(bytes_for_gpus(connection), 0);
     tpier_connection_release(connection);
 }
@@ -113,16 +113,39 @@ static void start_daemon_in_pid_namespace(void)
     tpier_connection_release(connection);
 }
 
-START_TEST(so_it_is_where_the_daemon_cannot_see_that_process)
+static void stop_daemon_in_pid_namespace(void)
+{
+    tpier_connection *connection = connect_to_daemon();
+
+    assert_ok(tpier_connection_stop_daemon(connection));
+    ck_assert_int_eq(daemon_end(0), 0);
+    tpier_connection_release(connection);
+}
+
+START_TEST(a_client_in_another_pid_namespace_is_outwaited_too)
 {
     require_gpu();
     start_daemon_in_pid_namespace();
     assert_block_outlasts_the_socket(PINNED);
+    stop_daemon_in_pid_namespace();
+}
+END_TEST
+
+START_TEST(one_there_that_sent_no_pidfd_is_given_a_while)
+{
+    require_slow();
+    start_daemon_in_pid_namespace();
 
     tpier_connection *connection = connect_to_daemon();
-    assert_ok(tpier_connection_stop_daemon(connection));
-    ck_assert_int_eq(daemon_end(0), 0);
+    struct raw raw = raw_greeted();
+    raw_call(&raw, (struct message){ .type = MSG_ALLOC,
+                                     .alloc = { .gpu = UUID_PINNED, .dtype = dtype_word(UINT8) } });
+    raw_close(&raw);
+    eventually(stats_of(connection).clients == 1);
+    ck_assert_uint_gt(bytes_for_gpus(connection), 0);
+    eventually(bytes_for_gpus(connection) == 0);
     tpier_connection_release(connection);
+    stop_daemon_in_pid_namespace();
 }
 END_TEST
 
@@ -348,7 +371,8 @@ void add_tests(TCase *tests)
     use_daemons(tests);
 #ifdef CUDA_SIM_DIR
     tcase_add_loop_test(tests, a_killed_clients_block_is_kept_until_its_process_ends, 0, 2);
-    tcase_add_test(tests, so_it_is_where_the_daemon_cannot_see_that_process);
+    tcase_add_test(tests, a_client_in_another_pid_namespace_is_outwaited_too);
+    tcase_add_test(tests, one_there_that_sent_no_pidfd_is_given_a_while);
     tcase_add_loop_test(tests, a_killed_receivers_slot_is_kept_until_its_process_ends, 0, 2);
     tcase_add_loop_test(tests, a_killed_senders_reservation_is_kept_until_its_process_ends, 0, 2);
     tcase_add_test(tests, a_segment_stays_until_a_killed_importers_process_ends);
