@@ -62,6 +62,9 @@ subdir('gpu')
 subdir('copy')
 subdir('daemon')
 subdir('client')
+if have_systemd and not for_wheel
+  subdir('systemd')
+endif
 
 check = dependency('check', required: get_option('tests'), static: for_wheel)
 if check.found()

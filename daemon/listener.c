@@ -56,6 +56,13 @@ static tpier_status remove_stale(const struct listener *listener)
     return TPIER_OK;
 }
 
+static ino_t inode_at(const char *path)
+{
+    struct stat about;
+
+    return lstat(path, &about) == 0 ? about.st_ino : 0;
+}
+
 static tpier_status bind_socket(struct listener *listener, mode_t mode)
 {
     const struct sockaddr_un *address = &listener->endpoint.address;
@@ -68,6 +75,7 @@ static tpier_status bind_socket(struct listener *listener, mode_t mode)
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot listen on %s", quoted_path(listener).text);
     }
     listener->socket = fd;
+    listener->inode = inode_at(address->sun_path);
     return TPIER_OK;
 }
 
@@ -111,8 +119,11 @@ tpier_status listener_adopt(struct listener *listener, int socket)
 
 void listener_close(struct listener *listener)
 {
-    if (listener->socket >= 0 && listener->lock >= 0)
-        unlink(listener->endpoint.address.sun_path);
+    const char *path = listener->endpoint.address.sun_path;
+
+    /* A service manager heeds no lock, and may have put its own socket there. */
+    if (listener->socket >= 0 && listener->inode && listener->inode == inode_at(path))
+        unlink(path);
     fd_close(&listener->socket);
     fd_close(&listener->lock);
 }

@@ -10,6 +10,7 @@ struct listener {
     struct endpoint endpoint;
     int lock;
     int socket;
+    ino_t inode; /* of the socket's file, if this process made it */
 };
 
 /*
