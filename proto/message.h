@@ -52,6 +52,27 @@ enum {
     DURABLE_YES
 };
 
+/* These two are tpier.h's tpier_client_state and tpier_huge_pages. */
+enum {
+    CLIENT_OPEN,
+    CLIENT_FORKED,
+    CLIENT_CLOSED,
+    CLIENT_CUT_OFF
+};
+enum {
+    HUGE_PAGES_AVAILABLE,
+    HUGE_PAGES_UNSUPPORTED,
+    HUGE_PAGES_DENIED,
+    HUGE_PAGES_DISABLED
+};
+enum {
+    CLIENT_IS_SELF = 1,
+    CLIENT_READ_ONLY = 2
+};
+enum {
+    CHANNEL_DURABLE = 1
+};
+
 /* Names a GPU in every process alike. Two values stand for kinds of host memory. */
 struct uuid {
     uint8_t bytes[16];
@@ -114,6 +135,10 @@ enum message_role {
     M(0x0025, DELETE_CHANNEL, delete_channel, ROLE_REQUEST, 0) \
     M(0x0040, RECALL,         recall,         ROLE_REQUEST, 0) \
     M(0x0070, CHANGES,        changes,        ROLE_REQUEST, 0) \
+    M(0x0060, CLIENTS,        clients,        ROLE_REQUEST, 0) \
+    M(0x0061, LIST_CHANNELS,  list_channels,  ROLE_REQUEST, 0) \
+    M(0x0062, USAGE,          usage,          ROLE_REQUEST, 0) \
+    M(0x0063, DESCRIBE,       describe,       ROLE_REQUEST, 0) \
     M(0x0101, RELEASE,        release,        ROLE_NOTICE,  0) \
     M(0x0102, UNMAPPED,       unmapped,       ROLE_NOTICE,  0) \
     M(0x0103, FORK,           fork,           ROLE_NOTICE,  1) \
@@ -138,6 +163,10 @@ enum message_role {
     M(0x0221, LEASED,         leased,         ROLE_REPLY,   0) \
     M(0x0240, RECALLED,       recalled,       ROLE_REPLY,   0) \
     M(0x0270, CHANGE_PAGE,    change_page,    ROLE_REPLY,   0) \
+    M(0x0260, CLIENT_PAGE,    client_page,    ROLE_REPLY,   0) \
+    M(0x0261, CHANNEL_PAGE,   channel_page,   ROLE_REPLY,   0) \
+    M(0x0262, USAGE_PAGE,     usage_page,     ROLE_REPLY,   0) \
+    M(0x0263, DESCRIPTION,    description,    ROLE_REPLY,   0) \
     M(0x0301, HOST_SEGMENT,   host_segment,   ROLE_EVENT,   1) \
     M(0x0302, CUDA_SEGMENT,   cuda_segment,   ROLE_EVENT,   0) \
     M(0x0303, SEGMENT_GONE,   segment_gone,   ROLE_EVENT,   0) \
@@ -202,6 +231,17 @@ enum message_role {
 #define FIELDS_RECALL(F)   F(U64, session)
 #define FIELDS_RECALLED(F) F(U64, request) F(U64, version)
 
+#define FIELDS_CLIENTS(F)       F(U64, from) F(BYTES, key)
+#define FIELDS_LIST_CHANNELS(F) F(BYTES, prefix) F(BYTES, after)
+#define FIELDS_USAGE(F)         F(U64, channel) F(U32, slot)
+#define FIELDS_DESCRIBE(F)
+#define FIELDS_CLIENT_PAGE(F)   F(U64, next) F(BYTES, entries)
+#define FIELDS_CHANNEL_PAGE(F)  F(U32, more) F(BYTES, entries)
+#define FIELDS_USAGE_PAGE(F)    F(U64, next_channel) F(U32, next_slot) F(BYTES, entries)
+#define FIELDS_DESCRIPTION(F)   F(BYTES, version) F(U32, uid) F(U32, huge_pages)       \
+                                F(U64, descriptor_limit) F(U64, cgroup_memory_limit)   \
+                                F(BYTES, gpu_problem)
+
 #define COUNTERS(F)                                                               \
     F(U64, pid) F(U64, clients) F(U64, keys) F(U64, channels) F(U64, blocks)      \
     F(U64, host_bytes_used) F(U64, host_bytes_resident) F(U64, host_bytes_limit)  \
@@ -212,13 +252,27 @@ enum message_role {
     F(U64, keys_evicted) F(U64, keys_expired) F(U64, client_bytes_limit)
 
 /* The entries of lists. Each goes behind its own length, so that it can gain fields. */
-#define ENTRIES(E) E(KEY_ENTRY, key_entry) E(CHANGE_ENTRY, change_entry) E(GPU_ENTRY, gpu_entry)
+#define ENTRIES(E) \
+    E(KEY_ENTRY, key_entry) E(CHANGE_ENTRY, change_entry) E(GPU_ENTRY, gpu_entry) \
+    E(CLIENT_ENTRY, client_entry) E(CHANNEL_ENTRY, channel_entry) E(GROUP_ENTRY, group_entry) \
+    E(END_ENTRY, end_entry) E(USAGE_ENTRY, usage_entry)
 
 #define FIELDS_KEY_ENTRY(F) \
     F(BYTES, key) F(U64, version) F(U32, flags) F(U32, tensors) F(U64, bytes) F(I64, ttl)
 #define FIELDS_CHANGE_ENTRY(F) F(BYTES, key)
 #define FIELDS_GPU_ENTRY(F) \
     F(UUID, gpu) F(BYTES, name) F(U64, bytes_used) F(U64, bytes_reserved) F(U64, bytes_limit)
+#define FIELDS_CLIENT_ENTRY(F)                                                            \
+    F(U64, client) F(BYTES, name) F(U32, pid) F(U32, uid) F(U32, state) F(U32, flags)     \
+    F(I64, age) F(U64, blocks) F(U64, host_bytes) F(U64, device_bytes)
+#define FIELDS_CHANNEL_ENTRY(F)                                                           \
+    F(U64, channel) F(BYTES, name) F(U32, flags) F(U32, capacity) F(U64, sent)            \
+    F(U64, depth) F(U32, open_senders) F(BYTES, senders) F(BYTES, groups)
+#define FIELDS_GROUP_ENTRY(F) \
+    F(BYTES, group) F(U32, keep_last) F(U64, lag) F(U64, dropped) F(BYTES, members)
+#define FIELDS_END_ENTRY(F) F(U64, client) F(U64, end) F(BYTES, name) F(U32, pid)
+#define FIELDS_USAGE_ENTRY(F) \
+    F(U64, client) F(U64, channel) F(U64, end) F(U64, records) F(U64, host_bytes) F(U64, device_bytes)
 
 /* clang-format on */
 

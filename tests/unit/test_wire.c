@@ -64,6 +64,31 @@ static void assert_golden(struct message message)
     buffer_deinit(&golden);
 }
 
+struct reports {
+    struct buffer clients;
+    struct buffer channels;
+    struct buffer usage;
+};
+
+static struct reports sample_reports(void)
+{
+    const struct span name = span_of_string("n");
+    struct reports reports = { { 0 } };
+    struct buffer ends = { 0 };
+    struct buffer groups = { 0 };
+
+    client_entry_put(&reports.clients, &(struct client_entry){ 1, name, 2, 3, 4, 5, 6, 7, 8, 9 });
+    end_entry_put(&ends, &(struct end_entry){ 1, 2, name, 3 });
+    group_entry_put(&groups, &(struct group_entry){ name, 1, 2, 3, buffer_span(&ends) });
+    channel_entry_put(&reports.channels,
+                      &(struct channel_entry){ 1, name, 2, 3, 4, 5, 6, buffer_span(&ends),
+                                               buffer_span(&groups) });
+    usage_entry_put(&reports.usage, &(struct usage_entry){ 1, 2, 3, 4, 5, 6 });
+    buffer_deinit(&ends);
+    buffer_deinit(&groups);
+    return reports;
+}
+
 START_TEST(every_message_has_its_golden_bytes)
 {
     const struct uuid gpu = { { 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16 } };
@@ -95,6 +120,7 @@ START_TEST(every_message_has_its_golden_bytes)
     buffer_put_u64(&parts[4], 12);
     buffer_put_u64(&parts[4], 16);
 
+    struct reports reports = sample_reports();
     const struct span tensor = buffer_span(&parts[0]);
     const struct span record = buffer_span(&parts[1]);
     const struct message samples[] = {
@@ -191,6 +217,14 @@ START_TEST(every_message_has_its_golden_bytes)
                                   .failures = 4 } },
         { MSG_LEASED,
           .leased = { .block = 7, .segment = 2, .base = 256, .size = 48, .slot = 4, .lease = 9 } },
+        { MSG_CLIENTS, .clients = { .from = 3, .key = key } },
+        { MSG_LIST_CHANNELS, .list_channels = { .prefix = TEXT("k"), .after = key } },
+        { MSG_USAGE, .usage = { .channel = 3, .slot = 4 } },
+        { .type = MSG_DESCRIBE },
+        { MSG_DESCRIPTION, .description = { TEXT("0.1.0"), 1, 2, 3, 4, TEXT("why") } },
+        { MSG_CLIENT_PAGE, .client_page = { 3, buffer_span(&reports.clients) } },
+        { MSG_CHANNEL_PAGE, .channel_page = { 1, buffer_span(&reports.channels) } },
+        { MSG_USAGE_PAGE, .usage_page = { 3, 4, buffer_span(&reports.usage) } },
         { .type = MSG_LIFELINE },
         { MSG_RECALL, .recall.session = 6 },
         { MSG_SESSION, .session.session = 6 },
@@ -202,6 +236,9 @@ START_TEST(every_message_has_its_golden_bytes)
         assert_golden(samples[i]);
     for (size_t i = 0; i < ARRAY_SIZE(parts); i++)
         buffer_deinit(&parts[i]);
+    buffer_deinit(&reports.clients);
+    buffer_deinit(&reports.channels);
+    buffer_deinit(&reports.usage);
 }
 END_TEST
 
