@@ -44,6 +44,19 @@ struct channel *channels_find(struct channels *channels, struct span name)
     return RB_FIND(channel_tree, &channels->by_name, &wanted);
 }
 
+struct channel *channels_from(struct channels *channels, struct span name)
+{
+    struct channel wanted;
+
+    wanted.name = name;
+    return RB_NFIND(channel_tree, &channels->by_name, &wanted);
+}
+
+struct channel *channels_next(struct channel *channel)
+{
+    return RB_NEXT(channel_tree, NULL, channel);
+}
+
 tpier_status channels_find_or_add(struct channels *channels, struct span name,
                                   struct account *account, struct channel **channel)
 {
@@ -55,6 +68,7 @@ tpier_status channels_find_or_add(struct channels *channels, struct span name,
     if (!added)
         return error_no_memory();
     added->channels = channels;
+    added->id = ++channels->last_id;
     added->name = (struct span){ memcpy(added + 1, name.data, name.size), name.size };
 
     tpier_status status = ring_file_open(&added->file, channels->host, account);

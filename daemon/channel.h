@@ -23,6 +23,7 @@ struct channel {
     struct channels *channels;
     LIST_ENTRY(channel) link;
     RB_ENTRY(channel) by_name;
+    uint64_t id;
     struct span name;
     bool is_named;
 
@@ -47,8 +48,9 @@ struct channel {
 struct channels {
     struct host_pool *host;
     struct lifeline lifeline;
-    LIST_HEAD(, channel) all;
+    LIST_HEAD(, channel) all; /* newest first */
     RB_HEAD(channel_tree, channel) by_name;
+    uint64_t last_id;
     uint64_t count;     /* with names */
     uint64_t discarded; /* records that went unread */
 };
@@ -57,6 +59,10 @@ struct channels {
 void channels_deinit(struct channels *channels);
 
 struct channel *channels_find(struct channels *channels, struct span name);
+
+/* These iterate over the channels that have names, in order, from the first not below `name`. */
+struct channel *channels_from(struct channels *channels, struct span name);
+struct channel *channels_next(struct channel *channel);
 
 /* `account` pays for a new ring. The caller must add an end, or else call channel_settle(). */
 MUST_USE tpier_status channels_find_or_add(struct channels *channels, struct span name,

@@ -340,8 +340,11 @@ static bool hold_and_advance(struct ring *ring, const struct ring_reader *reader
         reader->keep_last && (is_published(ring, claim->position + reader->keep_last) ||
                               (ring->kept_from & POSITION_MASK) > claim->position);
     if (!superseded &&
-        atomic_compare_exchange_strong(&group->cursor, &cursor, cursor + claim->dropped + 1))
+        atomic_compare_exchange_strong(&group->cursor, &cursor, cursor + claim->dropped + 1)) {
+        if (claim->dropped)
+            atomic_fetch_add_explicit(&group->dropped, claim->dropped, memory_order_relaxed);
         return true;
+    }
     ring_slot_release(ring, claim->slot, reader->receiver);
     return false;
 }
@@ -559,6 +562,7 @@ static void move_cursor(struct ring_group *group, uint64_t position)
  */
 void ring_group_start(struct ring *ring, unsigned group, uint32_t keep_last)
 {
+    ring->groups[group].dropped = 0;
     ring->groups[group].keep_last = keep_last;
     ring->live_groups |= BIT64(group);
     move_cursor(&ring->groups[group], end_of(ring));
@@ -566,6 +570,7 @@ void ring_group_start(struct ring *ring, unsigned group, uint32_t keep_last)
 
 void ring_group_occupy(struct ring *ring, unsigned group, uint32_t keep_last)
 {
+    ring->groups[group].dropped = 0;
     ring->groups[group].keep_last = keep_last;
 }
 
@@ -608,6 +613,32 @@ uint64_t ring_group_unread(const struct ring *ring, unsigned group)
     const uint64_t next = next_for(cursor, ring->groups[group].keep_last, front);
 
     return front.end > next ? front.end - next : 0;
+}
+
+uint64_t ring_count_sent(const struct ring *ring)
+{
+    return end_of(ring);
+}
+
+/* The count comes first: a claim that is missed there has moved the cursor, and is not counted
+ * twice. */
+uint64_t ring_group_dropped(const struct ring *ring, unsigned group)
+{
+    const uint64_t skipped = ring->groups[group].dropped;
+    const uint64_t cursor = ring->groups[group].cursor;
+    const uint64_t next = next_for(cursor, ring->groups[group].keep_last, front_of(ring));
+
+    return skipped + next - (cursor & POSITION_MASK);
+}
+
+struct ring_holders ring_slot_holders(const struct ring *ring, uint32_t slot)
+{
+    const struct ring_slot *head = head_of(ring, slot, ring->slots[slot].sent_until);
+    struct ring_holders holders = { .is_head = head == &ring->slots[slot] };
+
+    for (int i = 0; head && i < RING_HOLDER_WORDS; i++)
+        holders.bits[i] = head->holders[i];
+    return holders;
 }
 
 void ring_set_groups(struct ring *ring, uint32_t n_groups)

@@ -47,6 +47,7 @@ struct ring_slot {
 
 struct ring_group {
     RING_APART _Atomic uint64_t cursor; /* a generation, and the next position to claim */
+    _Atomic uint64_t dropped;           /* positions that its claims have skipped; for reports */
     RING_APART _Atomic uint32_t keep_last;
     _Atomic uint32_t members[RING_SLEEPER_WORDS];
 };
@@ -252,6 +253,17 @@ unsigned ring_group_add(struct ring *ring, unsigned group, unsigned receiver);
 void ring_group_remove(struct ring *ring, unsigned group, unsigned receiver);
 
 uint64_t ring_group_unread(const struct ring *ring, unsigned group);
+
+/* For reports, which may be a record behind. */
+uint64_t ring_count_sent(const struct ring *ring);
+uint64_t ring_group_dropped(const struct ring *ring, unsigned group);
+
+struct ring_holders {
+    uint64_t bits[RING_HOLDER_WORDS]; /* the receivers that have the slot's record */
+    bool is_head;
+};
+
+struct ring_holders ring_slot_holders(const struct ring *ring, uint32_t slot);
 
 void ring_set_groups(struct ring *ring, uint32_t n_groups);
 void ring_set_senders(struct ring *ring, struct ring_senders senders);
