@@ -9,10 +9,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 /* Linux 6.1 */
-#endif
-
 tpier_status shared_file_create(const char *name, uint64_t size, int *fd)
 {
     /* A memfd starts with mode 0777, which would let any user reopen it through /proc. */

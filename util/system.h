@@ -5,12 +5,16 @@
 
 #include <pthread.h>
 #include <stdbool.h>
+#include <sys/mman.h>
 
 #define MILLISECOND INT64_C(1000000)
 #define SECOND INT64_C(1000000000)
 #define NEVER INT64_MAX
 
 #define HUGE_PAGE_SIZE (2 * MIB)
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
 
 /* Nanoseconds on CLOCK_MONOTONIC. */
 int64_t clock_now(void);
