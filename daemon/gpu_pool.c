@@ -39,7 +39,9 @@ static tpier_status leave(struct gpu_pool *pool, tpier_status status)
         log_error("%s is unusable from now on: %s", pool->pool.name, failure.message);
         return check_alive(&pool->pool);
     }
-    return error_restore(&failure);
+    if (error_restore(&failure) && !pool->lost)
+        return error_prefix(status, "in the daemon");
+    return status;
 }
 
 tpier_status gpu_pool_step(struct gpu_pool *pool, struct device_batch *batch)

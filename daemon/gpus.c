@@ -95,7 +95,9 @@ tpier_status gpus_find(struct gpus *gpus, struct uuid uuid, struct pool **pool)
         }
     }
     if (error_restore(&gpus->failure))
-        return error_prefix(TPIER_ERR_DEVICE, "the daemon cannot use %s", uuid_name(uuid).text);
-    return error_set(TPIER_ERR_DEVICE, "the daemon cannot see %s; check its CUDA_VISIBLE_DEVICES",
+        return error_set(TPIER_ERR_DEVICE, "the daemon cannot use %s: %s; then restart the daemon",
+                         uuid_name(uuid).text, error_message());
+    return error_set(TPIER_ERR_DEVICE,
+                     "the daemon cannot see %s; check its CUDA_VISIBLE_DEVICES, and restart it",
                      uuid_name(uuid).text);
 }
