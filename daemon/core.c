@@ -1,5 +1,9 @@
 #include "daemon/core.h"
 
+#include "daemon/journal/journal.h"
+#include "daemon/journal/segments.h"
+#include "daemon/journal/succession.h"
+
 #include <unistd.h>
 
 static void withdraw_segment(struct memory *memory, struct segment *segment)
@@ -14,6 +18,8 @@ static void withdraw_segment(struct memory *memory, struct segment *segment)
 static void reclaim(struct memory *memory)
 {
     struct channels *channels = &CONTAINER_OF(memory, struct core, memory)->channels;
+
+    segments_thaw(memory);
 
     /* One channel's pins may be all that keeps another's slots. */
     channels_reclaim(channels, RECLAIM_PINS);
@@ -48,8 +54,9 @@ tpier_status core_init(struct core *core, const struct core_config *config, int6
     if (!status)
         status = pinned_pool_init(&core->pinned, &core->memory,
                                   config->pinned_limit ?: config->host_limit / 4);
-    return status ? status
-                  : lane_start(&core->copiers, &core->memory.workers, config->copy_threads);
+    if (!status)
+        status = lane_start(&core->copiers, &core->memory.workers, config->copy_threads);
+    return status ? status : succession_begin(core, config->store_room);
 }
 
 void core_deinit(struct core *core)
@@ -61,7 +68,9 @@ void core_deinit(struct core *core)
     for (int i = 0; i < core->gpus.count; i++)
         supply_cancel(&core->gpus.pools[i].supply);
     supply_cancel(&core->pinned.supply);
+    succession_prepare_end(core);
     workers_cancel(&core->memory.workers);
+    succession_end(core);
 
     LIST_FOREACH(peer, &core->peers.all, link)
         ends_abandon_all(peer);
@@ -88,9 +97,13 @@ void core_advance(struct core *core, int64_t now)
     if (keys_expire(&core->keys, now))
         memory_note_freeing(&core->memory);
     janitor_advance(&core->memory.janitor, &core->host.pager, now);
+    if (core->journal)
+        journal_advance(core->journal);
     if (now < core->memory.sweep_at)
         return;
     core->memory.sweep_at = NEVER;
+    if (segments_thaw(&core->memory))
+        memory_sweep_soon(&core->memory);
     if (channels_reclaim(&core->channels, RECLAIM_IDLE))
         memory_sweep_soon(&core->memory);
     sweep(&core->host.pool);
@@ -103,6 +116,8 @@ int64_t core_next_deadline(struct core *core)
 {
     int64_t timeout = keys_next_deadline(&core->keys);
 
+    if (core->journal)
+        timeout = MIN(timeout, core->journal->compact_at);
     timeout = MIN(timeout, core->memory.janitor.due_at);
     return MIN(timeout, core->memory.sweep_at);
 }

@@ -15,6 +15,7 @@ struct core_config {
     struct gpu_limits device_limits;
     uint64_t client_limit; /* for each process; 0 for none */
     unsigned copy_threads;
+    uint64_t store_room;         /* how many descriptors the service manager keeps */
     void (*wake)(void *context); /* from any thread: asks for a call of core_collect_jobs() */
     void *context;
 };
@@ -27,8 +28,10 @@ struct core {
     struct lane copiers;
     struct peers peers;
     struct keys keys;
+    struct journal *journal; /* if the keys outlive the daemon */
+    struct error refusal;    /* why no client is served, if so */
     struct channels channels;
-    uint64_t instance; /* random: tells clients whether two connections reach the same daemon */
+    uint64_t instance; /* random, or inherited: tells clients that connections share keys */
     uint64_t copies;
     uint64_t bytes_copied;
     bool stop_requested;

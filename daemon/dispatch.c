@@ -6,6 +6,7 @@
  */
 #include "daemon/access.h"
 #include "daemon/handlers.h"
+#include "daemon/journal/succession.h"
 #include "daemon/log.h"
 #include "proto/endpoint.h"
 
@@ -24,7 +25,7 @@ static tpier_status handle_hello(const struct core *core, struct peer *peer,
                          ", and the daemon version %d",
                          hello->version, PROTO_VERSION);
 
-    tpier_status status = name_check("client name", hello->name);
+    tpier_status status = error_restore(&core->refusal) ?: name_check("client name", hello->name);
     if (status)
         return status;
     peer->name = label_quote(hello->name.data, hello->name.size);
@@ -35,6 +36,7 @@ static tpier_status handle_hello(const struct core *core, struct peer *peer,
         .id = request->id,
         .welcome = { .version = PROTO_VERSION,
                      .instance = core->instance,
+                     .life = core->memory.life,
                      .flags = peer->is_reader ? WELCOME_READER : 0 },
     };
     peer_send(peer, &reply, -1);
@@ -160,7 +162,13 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
     case MSG_STOP:
         log_line("stopping, at the request of client %s (pid %d)", peer->name.text, peer->pid);
         core->stop_requested = true;
-        __attribute__((fallthrough));
+        succession_renounce(core, peer, message->id);
+        return TPIER_OK;
+    case MSG_SESSION:
+        peer->session = message->session.session;
+        return TPIER_OK;
+    case MSG_RECALL:
+        return handle_recall(core, peer, message);
     case MSG_PING:
         peer_send_status(peer, message->id, TPIER_OK);
         return TPIER_OK;

@@ -1,6 +1,7 @@
 /* The requests that are answered with a tensor. */
 #include "daemon/block_request.h"
 #include "daemon/handlers.h"
+#include "daemon/journal/segments.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -84,6 +85,11 @@ tpier_status handle_hold(struct core *core, struct peer *peer, const struct mess
         return error_set(TPIER_ERR_UNSUPPORTED, "unknown HOLD flags 0x%" PRIx32, hold->flags);
 
     struct block *block = memory_find_block(&core->memory, &descriptor.block);
+    if (!block && address_is_inherited(&core->memory, &descriptor.block))
+        status =
+            segments_find_inherited(&core->memory, &descriptor.block, !peer->is_reader, &block);
+    if (status)
+        return status;
     if (!block)
         return error_set(TPIER_ERR_NOT_FOUND, "there is no block %" PRIu64 " at that address",
                          descriptor.block.id);

@@ -1,7 +1,7 @@
 #include "daemon/holds.h"
 
+#include "daemon/journal/segments.h"
 #include "daemon/peer.h"
-#include "daemon/shared_file.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -105,8 +105,7 @@ static tpier_status announce(struct peer *peer, const struct segment *segment)
             (struct msg_host_segment){ segment->arena.id, segment->arena.size,
                                        pool_is_pinned(segment->pool) ? SEGMENT_PINNED : 0 };
 
-        tpier_status status = peer->is_reader ? shared_file_reopen(segment->fd, false, &fd)
-                                              : shared_file_copy(segment->fd, &fd);
+        tpier_status status = segment_lend(segment, !peer->is_reader, &fd);
         if (status)
             return status;
     } else {
@@ -183,6 +182,11 @@ tpier_status holds_find(struct peer *peer, const struct block_address *address,
     if (block && block->lent) {
         *access = (struct access){ block, true };
         return TPIER_OK;
+    }
+    if (!hold && address_is_inherited(peer->peers->memory, address)) {
+        access->writable = !peer->is_reader;
+        return segments_find_inherited(peer->peers->memory, address, !peer->is_reader,
+                                       &access->block);
     }
     if (!hold)
         return not_held(TPIER_ERR_INVALID, address->id);

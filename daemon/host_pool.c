@@ -1,5 +1,6 @@
 #include "daemon/host_pool.h"
 
+#include "daemon/journal/segments.h"
 #include "daemon/shared_file.h"
 
 #include <fcntl.h>
@@ -31,6 +32,7 @@ struct trim {
     struct job job;
     struct segment *segment;
     struct chunk_range range;
+    bool was_resident; /* as far as the count goes */
 };
 
 static struct host_pool *host_of(struct pool *pool)
@@ -100,7 +102,8 @@ static tpier_status run_trim(struct job *job, int64_t step)
     uint64_t size = (trim->range.end - trim->range.first) * CHUNK_SIZE;
 
     (void)step;
-    host_of(trim->segment->pool)->resident -= size;
+    if (trim->was_resident)
+        host_of(trim->segment->pool)->resident -= size;
     return shared_file_punch(trim->segment->fd, trim->range.first * CHUNK_SIZE, size);
 }
 
@@ -133,6 +136,7 @@ static bool trim_segment(struct segment *segment, int64_t idle_before)
             .job = { .run = run_trim, .finish = finish_trim, .steps = 1 },
             .segment = segment,
             .range.first = i,
+            .was_resident = true,
         };
         while (i < n_chunks && is_trimmable(&segment->chunks[i], idle_before))
             segment->chunks[i++].backed = false;
@@ -276,6 +280,10 @@ static tpier_status cut_block(struct allocation *allocation)
     struct pool *pool = allocation->pool;
     tpier_status status = pool_cut_block(pool, &pool->heap, allocation->size, &allocation->block);
 
+    if (!status && !allocation->block && pool->frozen) {
+        segments_thaw(pool->memory);
+        status = pool_cut_block(pool, &pool->heap, allocation->size, &allocation->block);
+    }
     if (status || allocation->block)
         return status;
     status = grow(pool, block_footprint(allocation->size));
@@ -323,9 +331,67 @@ static void allocate(struct allocation *allocation)
     allocation_prepare(allocation, &host->pager, steps, prepare_block);
 }
 
+static tpier_status inherit(struct segment *segment, uint64_t resident)
+{
+    segment->chunks = calloc(segment->arena.size / CHUNK_SIZE, sizeof *segment->chunks);
+    if (!segment->chunks)
+        return error_no_memory();
+    segment->stray_bytes = resident;
+    host_of(segment->pool)->resident += resident;
+    return TPIER_OK;
+}
+
+/* It was backed before it was handed out. */
+static void block_restored(struct block *block)
+{
+    struct segment *segment = block->segment;
+    struct host_pool *host = host_of(segment->pool);
+    const uint64_t found = claim_chunks(host, block) * CHUNK_SIZE;
+    const uint64_t counted = MIN(found, segment->stray_bytes);
+    const struct chunk_range range = chunks_of(block);
+
+    for (uint64_t i = range.first; i < range.end; i++)
+        segment->chunks[i].backed = true;
+    segment->stray_bytes -= counted;
+    host->resident += found - counted;
+}
+
+/* Nothing says which chunks have the stray pages, so all that have no block are trimmed. */
+static void thaw(struct segment *segment)
+{
+    struct host_pool *host = host_of(segment->pool);
+    const uint64_t n_chunks = segment->arena.size / CHUNK_SIZE;
+    const bool trims = segment->stray_bytes && !host->pool.memory->workers.cancelled;
+
+    segment->heap = &host->pool.heap;
+    host->resident -= segment->stray_bytes;
+    for (uint64_t i = 0; trims && i < n_chunks; i++) {
+        struct trim *trim = segment->chunks[i].backed ? NULL : malloc(sizeof *trim);
+
+        if (!trim)
+            continue;
+        *trim = (struct trim){
+            .job = { .run = run_trim, .finish = finish_trim, .steps = 1 },
+            .segment = segment,
+            .range.first = i,
+        };
+        while (i < n_chunks && !segment->chunks[i].backed)
+            i++;
+        trim->range.end = i;
+        lane_submit(&host->pager, &trim->job);
+    }
+}
+
 tpier_status host_pool_init(struct host_pool *host, struct memory *memory, uint64_t limit)
 {
-    static const struct pool_ops ops = { allocate, block_freed, sweep };
+    static const struct pool_ops ops = {
+        .allocate = allocate,
+        .block_freed = block_freed,
+        .sweep = sweep,
+        .inherit = inherit,
+        .block_restored = block_restored,
+        .thaw = thaw,
+    };
 
     *host = (struct host_pool){
         .pool = { .ops = &ops, .memory = memory, .name = "the host", .limit = limit },

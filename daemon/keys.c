@@ -1,5 +1,7 @@
 #include "daemon/keys.h"
 
+#include "daemon/journal/journal.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -118,10 +120,13 @@ static void key_detach(struct keys *keys, struct key *key)
 
 /* The one way in which a key gets a record. On success it takes the record. */
 static tpier_status key_store(struct keys *keys, struct key *key, struct stored_record *record,
-                              int64_t expires_at, struct peer *owner)
+                              int64_t expires_at, struct peer *owner, uint64_t request)
 {
     tpier_status status = record->flags & RECORD_EVICTABLE ? eviction_enrol(record, key) : TPIER_OK;
 
+    if (!status && owner && keys->journal)
+        status = journal_put(keys->journal, key, record, expires_at,
+                             &(struct receipt){ owner->session, request, record->version });
     if (status)
         return status;
     if (key->record)
@@ -131,12 +136,20 @@ static tpier_status key_store(struct keys *keys, struct key *key, struct stored_
     return TPIER_OK;
 }
 
-/* The one way in which a key goes: deleted, expired, evicted, or with its owner. */
-static void key_remove(struct keys *keys, struct key *key)
+/* The one way in which a key goes, once the journal says so. */
+static void key_forget(struct keys *keys, struct key *key)
 {
     key_detach(keys, key);
     key_changes_note(&keys->changes, key->name);
     key_free_if_unused(keys, key);
+}
+
+/* For a key that has expired, is evicted, or goes with its owner. */
+static void key_remove(struct keys *keys, struct key *key)
+{
+    if (keys->journal)
+        journal_drop(keys->journal, key);
+    key_forget(keys, key);
 }
 
 static uint64_t key_version(const struct key *key)
@@ -251,7 +264,8 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
 
     record->version = ++keys->last_version;
     stored_record_charge(record, peer->account, sizeof *key + key->name.size);
-    status = key_store(keys, key, record, put->ttl ? clock_deadline(now, put->ttl) : NEVER, peer);
+    status = key_store(keys, key, record, put->ttl ? clock_deadline(now, put->ttl) : NEVER, peer,
+                       request->id);
     if (status) {
         stored_record_free(record);
         key_free_if_unused(keys, key);
@@ -262,6 +276,19 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
     wake_waiters(key);
     peer_send(peer, &reply, -1);
     return TPIER_OK;
+}
+
+tpier_status keys_restore(struct keys *keys, struct span name, struct stored_record *record,
+                          int64_t expires_at)
+{
+    struct key *key = key_new(keys, name);
+
+    if (!key)
+        return error_no_memory();
+
+    tpier_status status = key_store(keys, key, record, expires_at, NULL, 0);
+    key_free_if_unused(keys, key);
+    return status;
 }
 
 tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request,
@@ -318,7 +345,12 @@ tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct mess
         return not_found(request->delete.key, NULL, 0);
     if (request->delete.if_version && request->delete.if_version != key_version(key))
         return wrong_version(key->name, key_version(key), request->delete.if_version);
-    key_remove(keys, key);
+    if (keys->journal)
+        status =
+            journal_delete(keys->journal, key, &(struct receipt){ peer->session, request->id });
+    if (status)
+        return status;
+    key_forget(keys, key);
     peer_send_status(peer, request->id, TPIER_OK);
     return TPIER_OK;
 }
@@ -356,6 +388,14 @@ struct key *keys_next(struct keys *keys, struct key *previous)
 {
     return skip_to_record(previous ? RB_NEXT(key_tree, NULL, previous)
                                    : RB_MIN(key_tree, &keys->by_name));
+}
+
+struct key *keys_after(struct keys *keys, struct span name)
+{
+    struct key *key =
+        skip_to_record(RB_NFIND(key_tree, &keys->by_name, &(struct key){ .name = name }));
+
+    return key && span_compare(key->name, name) == 0 ? keys_next(keys, key) : key;
 }
 
 tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request,

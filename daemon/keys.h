@@ -30,6 +30,7 @@ struct keys {
     LIST_HEAD(, key) by_size[64]; /* in powers of two of their blocks' bytes, largest first */
     uint64_t count;               /* that have a record */
     uint64_t last_version;
+    struct journal *journal; /* or NULL */
     uint64_t evicted;
     uint64_t expired;
 };
@@ -46,6 +47,10 @@ MUST_USE tpier_status keys_delete(struct keys *keys, struct peer *peer,
 MUST_USE tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request,
                                 int64_t now);
 
+/* Gives a new key a record from the journal. On success it takes the record. */
+MUST_USE tpier_status keys_restore(struct keys *keys, struct span name,
+                                   struct stored_record *record, int64_t expires_at);
+
 /* Drops the ephemeral keys whose newest records this peer put. */
 void keys_drop_ephemeral(struct keys *keys, struct peer *peer);
 
@@ -59,3 +64,6 @@ bool keys_expire(struct keys *keys, int64_t now);
 
 /* Iterates over the keys that have a record, in order. NULL starts, and ends. */
 struct key *keys_next(struct keys *keys, struct key *previous);
+
+/* The first of those whose name sorts after `name`, or NULL. */
+struct key *keys_after(struct keys *keys, struct span name);

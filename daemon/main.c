@@ -1,3 +1,4 @@
+#include "daemon/journal/store.h"
 #include "daemon/log.h"
 #include "daemon/machine.h"
 #include "daemon/manager.h"
@@ -28,6 +29,8 @@ static const char usage[] =
     "  --writer WHO         also admit USER or @GROUP; may be repeated, or be a list with commas\n"
     "  --reader WHO         the same, but only to read keys in host memory\n"
     "  --threads COUNT      for host copies (default: $TPIER_THREADS, else the CPUs it may use)\n"
+    "  --store-room COUNT   the service's FileDescriptorStoreMax, so that host keys survive a\n"
+    "                       restart (default: $FDSTORE, else 0)\n"
     "  --exit-idle SECONDS  exit after this long with no clients and no keys\n"
     "  --detach             go into the background once listening, and log to SOCKET.log;\n"
     "                       succeed quietly if a daemon is running there already\n"
@@ -77,6 +80,16 @@ static unsigned parse_threads(const char *text)
     return (unsigned)MIN(threads, MAX_LANE_THREADS);
 }
 
+static uint64_t parse_store_room(const char *text)
+{
+    char *end;
+    const long room = strtol(text, &end, 10);
+
+    if (end == text || *end || (room && room < LEAST_STORE_ROOM))
+        wrong_usage("--store-room and $FDSTORE take 0 or a whole number from 3 up, and not", text);
+    return (uint64_t)room;
+}
+
 static int64_t parse_seconds(const char *text)
 {
     char *end;
@@ -98,6 +111,7 @@ static void parse_options(int argc, char **argv, struct options *options)
         WRITER,
         READER,
         THREADS,
+        STORE_ROOM,
         EXIT_IDLE,
         DETACH,
         UNCONFINED,
@@ -112,6 +126,7 @@ static void parse_options(int argc, char **argv, struct options *options)
         { "writer", required_argument, NULL, WRITER },
         { "reader", required_argument, NULL, READER },
         { "threads", required_argument, NULL, THREADS },
+        { "store-room", required_argument, NULL, STORE_ROOM },
         { "exit-idle", required_argument, NULL, EXIT_IDLE },
         { "detach", no_argument, NULL, DETACH },
         { "unconfined", no_argument, NULL, UNCONFINED },
@@ -120,6 +135,8 @@ static void parse_options(int argc, char **argv, struct options *options)
         { 0 },
     };
 
+    const char *store_room = NULL;
+
     for (;;) {
         const char *word = argv[optind];
 
@@ -127,6 +144,9 @@ static void parse_options(int argc, char **argv, struct options *options)
         case -1:
             if (optind < argc)
                 wrong_usage("unexpected argument", argv[optind]);
+            if (!store_room && !options->detach)
+                store_room = getenv("FDSTORE");
+            options->server.core.store_room = parse_store_room(store_room ?: "0");
             return;
         case SOCKET:
             options->socket = optarg;
@@ -154,6 +174,9 @@ static void parse_options(int argc, char **argv, struct options *options)
             break;
         case THREADS:
             options->server.core.copy_threads = parse_threads(optarg);
+            break;
+        case STORE_ROOM:
+            store_room = optarg;
             break;
         case EXIT_IDLE:
             options->server.exit_when_unused = parse_seconds(optarg);

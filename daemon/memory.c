@@ -1,5 +1,6 @@
 #include "daemon/memory.h"
 
+#include "daemon/journal/segments.h"
 #include "util/text.h"
 
 #include <stdlib.h>
@@ -36,6 +37,8 @@ static const char *name_in_options(const struct pool *pool)
 
 tpier_status pool_refuse(const struct pool *pool, uint64_t size, const char *why)
 {
+    if (!why && pool->frozen)
+        why = "clients from before the daemon's restart still have some of that mapped";
     return error_set(TPIER_ERR_FULL,
                      "the store is full: cannot allocate %s on %s, where %s of the limit of %s "
                      "(--%s-limit) is in use%s%s",
@@ -96,6 +99,11 @@ tpier_status pool_add_segment(struct pool *pool, struct segment *segment, uint64
     if (status)
         return status;
     segment->pool = pool;
+    status = segment_store(segment);
+    if (status) {
+        heap_remove(segment->heap, &segment->arena);
+        return status;
+    }
     segment->last_used = pool->memory->now;
     LIST_INSERT_HEAD(&pool->segments, segment, link);
     memory_sweep_soon(pool->memory);
@@ -108,8 +116,26 @@ void pool_remove_segment(struct segment *segment)
 
     if (segment->importers)
         pool->memory->withdraw(pool->memory, segment);
+    segment_unstore(segment);
     heap_remove(segment->heap, &segment->arena);
     LIST_REMOVE(segment, link);
+}
+
+static void block_init(struct block *block, uint64_t id, struct extent *extent, uint64_t size)
+{
+    struct segment *segment = CONTAINER_OF(extent->arena, struct segment, arena);
+    struct pool *pool = segment->pool;
+
+    *block = (struct block){
+        .address = { id, segment->arena.id, extent->offset, size },
+        .segment = segment,
+        .extent = extent,
+        .references = 1,
+    };
+    pool->used += extent->size;
+    pool->memory->n_blocks++;
+    segment->n_blocks++;
+    TREE_INSERT(block_tree, &pool->memory->blocks, block);
 }
 
 tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
@@ -122,6 +148,10 @@ tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
         return pool_refuse(pool, size, NULL);
 
     tpier_status status = heap_take(heap, block_footprint(size), &extent);
+    if (!status && !extent && heap == &pool->heap) {
+        heap = &pool->unstored;
+        status = heap_take(heap, block_footprint(size), &extent);
+    }
     if (status || !extent)
         return status;
 
@@ -130,16 +160,34 @@ tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint64_t size,
         heap_give_back(heap, extent);
         return error_no_memory();
     }
-    **block = (struct block){
-        .address = { ++pool->memory->last_id, extent->arena->id, extent->offset, size },
-        .segment = CONTAINER_OF(extent->arena, struct segment, arena),
-        .extent = extent,
-        .references = 1,
-    };
-    pool->used += extent->size;
-    pool->memory->n_blocks++;
-    (*block)->segment->n_blocks++;
-    TREE_INSERT(block_tree, &pool->memory->blocks, *block);
+    block_init(*block, ++pool->memory->last_id, extent, size);
+    return TPIER_OK;
+}
+
+tpier_status segment_restore_block(struct segment *segment, const struct block_address *address,
+                                   struct block **block)
+{
+    struct pool *pool = segment->pool;
+    struct extent *extent;
+
+    *block = NULL;
+    if (address->base % BLOCK_ALIGNMENT || address->size > segment->arena.size ||
+        RB_FIND(block_tree, &pool->memory->blocks, &(struct block){ .address = *address }))
+        return TPIER_OK;
+
+    struct block *restored = malloc(sizeof *restored);
+    tpier_status status = restored ? arena_take_at(&segment->arena, address->base,
+                                                   block_footprint(address->size), &extent)
+                                   : error_no_memory();
+    if (status || !extent) {
+        free(restored);
+        return status;
+    }
+    block_init(restored, address->id, extent, address->size);
+    restored->ready = true;
+    if (pool->ops->block_restored)
+        pool->ops->block_restored(restored);
+    *block = restored;
     return TPIER_OK;
 }
 
@@ -176,6 +224,10 @@ void allocation_start(struct allocation *allocation)
 
 void allocation_finish(struct allocation *allocation, tpier_status status)
 {
+    if (!status && allocation->block->segment->deposit) {
+        TAILQ_INSERT_TAIL(&allocation->block->segment->awaiting_store, allocation, link);
+        return;
+    }
     if (status) {
         account_refund(allocation->account, block_footprint(allocation->size));
         block_unref(allocation->block);

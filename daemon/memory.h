@@ -33,6 +33,9 @@ struct segment {
 
     int fd; /* on the host */
     struct chunk *chunks;
+    uint64_t stray_bytes; /* of an inherited one: resident in chunks that no known block touches */
+    struct deposit *deposit; /* until the service manager has it */
+    TAILQ_HEAD(, allocation) awaiting_store;
     struct gpu_handle handle;    /* on a GPU */
     struct gpu *registered_with; /* a pinned one, once the daemon has copied it by DMA */
     bool registration_failed;
@@ -79,6 +82,11 @@ struct pool_ops {
     void (*block_freed)(struct block *block);        /* may be NULL */
     bool (*sweep)(
         struct pool *pool); /* gives idle memory back; true if it should be called again */
+
+    /* For a segment from an earlier daemon, which is open and mapped. See journal/segments.h. */
+    tpier_status (*inherit)(struct segment *segment, uint64_t resident);
+    void (*block_restored)(struct block *block); /* may be NULL */
+    void (*thaw)(struct segment *segment);       /* chooses its heap */
 };
 
 struct pool {
@@ -88,7 +96,9 @@ struct pool {
     struct uuid gpu;
     char name[sizeof(struct uuid_name)];
     struct heap heap;
+    struct heap unstored; /* of segments that would be in `heap`, if the manager had them yet */
     LIST_HEAD(, segment) segments;
+    uint64_t frozen; /* resident bytes of inherited segments that old clients may be using */
     uint64_t limit;
     uint64_t used;                    /* by blocks, and by charges */
     TAILQ_HEAD(, allocation) waiting; /* for room */
@@ -105,6 +115,9 @@ struct memory {
     uint64_t n_blocks;
     struct accounts accounts;
     struct janitor janitor;
+    struct store *store; /* the service manager's, if segments outlive the daemon */
+    uint64_t life;       /* then above every id of an earlier daemon's, and otherwise 0 */
+    RB_HEAD(frozen_tree, frozen) frozen;
     /* Makes every importer forget an empty segment that is about to go. */
     void (*withdraw)(struct memory *memory, struct segment *segment);
     /* Frees the blocks that are only kept for reuse. */
@@ -176,6 +189,11 @@ MUST_USE tpier_status pool_cut_block(struct pool *pool, struct heap *heap, uint6
 
 /* Charges the account, and has the pool allocate. It calls done(), now or later. */
 void allocation_start(struct allocation *allocation);
+
+/* Gives a frozen segment a block of an earlier daemon's. `*block` is NULL if it cannot be there. */
+MUST_USE tpier_status segment_restore_block(struct segment *segment,
+                                            const struct block_address *address,
+                                            struct block **block);
 
 /* Ends an allocation whose block, if it has one, is ready or could not be made so. */
 void allocation_finish(struct allocation *allocation, tpier_status status);

@@ -6,6 +6,8 @@ daemon_core = declare_dependency(
     'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_channel.c', 'handle_copy.c', 'heap.c',
     'holds.c', 'host_pool.c', 'keys.c', 'leases.c', 'lifeline.c', 'log.c', 'machine.c', 'memory.c',
     'peer.c', 'reports.c', 'ring_file.c', 'shared_file.c', 'stored_record.c', 'workers.c',
+    'journal/checksum.c', 'journal/format.c', 'journal/journal.c', 'journal/receipts.c',
+    'journal/replay.c', 'journal/segments.c', 'journal/store.c', 'journal/succession.c',
     have_systemd ? 'manager.c' : 'manager_absent.c',
     'gpu_limits.c', 'pinned_pool.c', 'supply.c',
     dependencies: copy,

@@ -37,6 +37,7 @@ struct peer {
     uid_t uid;
     bool is_reader; /* it may change nothing */
     struct label name;
+    uint64_t session;        /* under which the journal files its changes; 0 for none */
     struct account *account; /* of its process, once it has asked for anything that costs */
     struct holds holds;
     struct channel_ends ends;

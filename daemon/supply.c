@@ -143,7 +143,8 @@ static void finish_grow(struct job *job, tpier_status status)
 /* The size of the segment to add for an allocation, or 0 if there is no room for one. */
 static uint64_t growth_for(const struct supply *supply, const struct allocation *allocation)
 {
-    uint64_t room = ROUND_UP(supply->pool->limit, GRANULE) - supply->reserved;
+    const uint64_t limit = ROUND_UP(supply->pool->limit, GRANULE);
+    const uint64_t room = limit - MIN(supply->reserved, limit); /* a restart may have lowered it */
 
     if (least_segment(allocation) > room || allocation->refused_at == supply->retired + 1)
         return 0;
@@ -261,9 +262,28 @@ static bool sweep(struct pool *pool)
     return retire_segments(pool->supply, pool->memory->now - KEEP_WARM);
 }
 
+static tpier_status inherit(struct segment *segment, uint64_t resident)
+{
+    (void)resident;
+    segment->pool->supply->reserved += segment->arena.size;
+    return TPIER_OK;
+}
+
+static void thaw(struct segment *segment)
+{
+    struct pool *pool = segment->pool;
+
+    segment->heap = segment->arena.size == usual_segment(pool) ? &pool->heap : &segment->own_heap;
+}
+
 tpier_status supply_init(struct supply *supply, struct pool *pool, const struct supply_ops *ops)
 {
-    static const struct pool_ops pool_ops = { .allocate = allocate, .sweep = sweep };
+    static const struct pool_ops pool_ops = {
+        .allocate = allocate,
+        .sweep = sweep,
+        .inherit = inherit,
+        .thaw = thaw,
+    };
 
     *supply = (struct supply){ .ops = ops, .pool = pool };
     pool->ops = &pool_ops;

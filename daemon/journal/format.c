@@ -1,0 +1,159 @@
+#include "daemon/journal/format.h"
+
+#include "daemon/journal/checksum.h"
+
+#include <inttypes.h>
+
+static const char magic[8] = "TPIRJRNL";
+
+/* An entry's head has a checksum of its own, to tell a damaged size from a write cut short. */
+struct head {
+    uint32_t size; /* of the body */
+    uint32_t type;
+    uint32_t body_checksum;
+    uint32_t checksum; /* of its offset, and the fields above */
+};
+
+void journal_header_put(struct buffer *out, const struct journal_header *header)
+{
+    buffer_put(out, magic, sizeof magic);
+    buffer_put_u32(out, JOURNAL_FORMAT);
+    buffer_put_u64(out, header->instance);
+    buffer_put_u64(out, header->last_version);
+    buffer_put_u32(out, checksum_of(buffer_span(out)));
+}
+
+tpier_status journal_header_read(struct span journal, struct journal_header *header)
+{
+    struct reader in = { .rest = journal };
+    const struct span found_magic = reader_take(&in, sizeof magic);
+    const uint32_t format = reader_u32(&in);
+
+    header->instance = reader_u64(&in);
+    header->last_version = reader_u64(&in);
+
+    const struct span checked = { journal.data, journal.size - in.rest.size };
+    if (reader_u32(&in) != checksum_of(checked) || in.failed ||
+        memcmp(found_magic.data, magic, sizeof magic) != 0)
+        return error_set(TPIER_ERR_DAMAGED, "the journal is damaged in its header");
+    if (format > JOURNAL_FORMAT)
+        return error_set(TPIER_ERR_UNSUPPORTED,
+                         "the journal has format %" PRIu32
+                         ", and this tpierd reads up to format %d",
+                         format, JOURNAL_FORMAT);
+    return TPIER_OK;
+}
+
+static uint32_t head_checksum(const struct head *head, uint64_t offset)
+{
+    const uint32_t words[] = { htole32((uint32_t)offset), htole32((uint32_t)(offset >> 32)),
+                               htole32(head->size), htole32(head->type),
+                               htole32(head->body_checksum) };
+
+    return checksum_of((struct span){ (const uint8_t *)words, sizeof words });
+}
+
+size_t journal_entry_size(const struct journal_entry *entry)
+{
+    size_t size = sizeof(struct head) + sizeof entry->receipt;
+
+    if (entry->type >= JOURNAL_REMOVE)
+        size += sizeof(uint32_t) + entry->key.size;
+    if (entry->type >= JOURNAL_PUT)
+        size += sizeof entry->flags + sizeof entry->made_at + sizeof entry->expires_at +
+                sizeof(uint32_t) + entry->record.size;
+    return size;
+}
+
+static void put_body(struct buffer *out, const struct journal_entry *entry)
+{
+    buffer_put_u64(out, entry->receipt.session);
+    buffer_put_u64(out, entry->receipt.request);
+    buffer_put_u64(out, entry->receipt.version);
+    if (entry->type >= JOURNAL_REMOVE)
+        buffer_put_span(out, entry->key);
+    if (entry->type >= JOURNAL_PUT) {
+        buffer_put_u32(out, entry->flags);
+        buffer_put_u64(out, (uint64_t)entry->made_at);
+        buffer_put_u64(out, (uint64_t)entry->expires_at);
+        buffer_put_span(out, entry->record);
+    }
+}
+
+static bool read_body(struct span body, uint32_t type, struct journal_entry *entry)
+{
+    struct reader in = { .rest = body };
+
+    *entry = (struct journal_entry){ .type = type };
+    entry->receipt.session = reader_u64(&in);
+    entry->receipt.request = reader_u64(&in);
+    entry->receipt.version = reader_u64(&in);
+    if (type >= JOURNAL_REMOVE)
+        entry->key = reader_span(&in);
+    if (type >= JOURNAL_PUT) {
+        entry->flags = reader_u32(&in);
+        entry->made_at = (int64_t)reader_u64(&in);
+        entry->expires_at = (int64_t)reader_u64(&in);
+        entry->record = reader_span(&in);
+    }
+    return !in.failed && !in.rest.size;
+}
+
+void journal_entry_put(struct buffer *out, uint64_t out_offset, const struct journal_entry *entry)
+{
+    const size_t start = out->size;
+    const size_t size = journal_entry_size(entry);
+    struct head head = { .size = (uint32_t)(size - sizeof head), .type = entry->type };
+
+    if (!buffer_reserve(out, size)) {
+        out->failed = true;
+        return;
+    }
+    out->size += sizeof head;
+    put_body(out, entry);
+    head.body_checksum = checksum_of((struct span){ out->data + start + sizeof head, head.size });
+
+    out->size = start;
+    buffer_put_u32(out, head.size);
+    buffer_put_u32(out, head.type);
+    buffer_put_u32(out, head.body_checksum);
+    buffer_put_u32(out, head_checksum(&head, out_offset + start));
+    out->size += head.size;
+}
+
+static void skip_damage(struct journal_reader *reader, size_t size)
+{
+    if (!reader->damaged_bytes)
+        reader->first_damage = reader->offset;
+    reader->damaged_bytes += size;
+    reader->offset += size;
+}
+
+bool journal_read_entry(struct journal_reader *reader, struct journal_entry *entry)
+{
+    while (reader->journal.size - reader->offset >= sizeof(struct head)) {
+        struct reader in = { .rest = reader->journal };
+        struct head head;
+
+        reader_take(&in, reader->offset);
+        head.size = reader_u32(&in);
+        head.type = reader_u32(&in);
+        head.body_checksum = reader_u32(&in);
+        head.checksum = reader_u32(&in);
+        if (head.type < JOURNAL_RECEIPT || head.type > JOURNAL_PUT ||
+            head.checksum != head_checksum(&head, reader->offset)) {
+            skip_damage(reader, 1);
+            continue;
+        }
+
+        const struct span body = reader_take(&in, head.size);
+        if (in.failed)
+            break;
+        if (head.body_checksum == checksum_of(body) && read_body(body, head.type, entry)) {
+            reader->offset += sizeof head + head.size;
+            return true;
+        }
+        skip_damage(reader, sizeof head + head.size);
+    }
+    return false;
+}

@@ -1,0 +1,304 @@
+#include "daemon/journal/journal.h"
+
+#include "daemon/log.h"
+#include "daemon/shared_file.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define SLACK (256 * KIB)    /* spares a small journal from being compacted all the time */
+#define STEP_SIZE (32 * KIB) /* of compaction: about as slow as a large request */
+#define RETRY_PAUSE (10 * SECOND)
+
+static bool survives(const struct stored_record *record)
+{
+    return record && !(record->flags & (RECORD_ON_GPU | RECORD_EPHEMERAL));
+}
+
+static struct journal_entry entry_for(struct span name, const struct stored_record *record,
+                                      int64_t expires_at)
+{
+    return (struct journal_entry){
+        .type = survives(record) ? JOURNAL_PUT : JOURNAL_REMOVE,
+        .receipt.version = record->version,
+        .key = name,
+        .flags = (record->flags & RECORD_WRITABLE ? JOURNAL_WRITABLE : 0) |
+                 (record->flags & RECORD_EVICTABLE ? JOURNAL_EVICTABLE : 0),
+        .made_at = record->made_at,
+        .expires_at = expires_at,
+        .record = record->encoded,
+    };
+}
+
+static uint64_t live_size_of(struct span name, const struct stored_record *record)
+{
+    if (!survives(record))
+        return 0;
+
+    const struct journal_entry entry = entry_for(name, record, NEVER);
+    return journal_entry_size(&entry);
+}
+
+static struct stored_name name_of(const struct journal_file *file)
+{
+    return (struct stored_name){ STORED_JOURNAL, file->number };
+}
+
+/* The successor then finds the keys as they were last acknowledged. */
+static _Noreturn void give_way(tpier_status status)
+{
+    (void)error_prefix(status, "ending at once, so that the journal stays true");
+    log_error("%s", error_message());
+    _exit(EXIT_FAILURE);
+}
+
+static void file_truncate(struct journal_file *file, uint64_t size)
+{
+    if (ftruncate(file->fd, (off_t)size) < 0)
+        give_way(error_set_errno(TPIER_ERR_SYSTEM, "cannot shorten the journal"));
+    file->size = size;
+}
+
+/* Appends and empties `scratch`. On failure the file is as it was. */
+static tpier_status file_append(struct journal_file *file, struct buffer *scratch)
+{
+    tpier_status status = scratch->failed ? error_no_memory() : TPIER_OK;
+
+    for (size_t done = 0; done < scratch->size && !status;) {
+        const ssize_t written = pwrite(file->fd, scratch->data + done, scratch->size - done,
+                                       (off_t)(file->size + done));
+
+        if (written >= 0)
+            done += (size_t)written;
+        else if (errno != EINTR)
+            status = error_set_errno(TPIER_ERR_NO_MEMORY, "cannot write the journal");
+    }
+    if (status)
+        file_truncate(file, file->size);
+    else
+        file->size += scratch->size;
+
+    scratch->size = 0;
+    if (scratch->failed || scratch->capacity > 4 * STEP_SIZE)
+        buffer_deinit(scratch);
+    return status;
+}
+
+/* Adds a file that has everything but the keys. */
+static tpier_status add_file(struct journal *journal, uint64_t number)
+{
+    struct journal_file *file = &journal->files[journal->n_files];
+    const struct kept_receipt *kept;
+
+    *file = (struct journal_file){ .number = number };
+
+    tpier_status status = store_check_room(&journal->store, STORED_JOURNAL)
+                              ?: shared_file_create("tensorpier-journal", 0, &file->fd);
+    if (status)
+        return status;
+    journal->n_files++;
+    journal_header_put(&journal->scratch,
+                       &(struct journal_header){ journal->instance, journal->keys->last_version });
+    TAILQ_FOREACH(kept, &journal->receipts.by_age, by_age)
+        journal_entry_put(&journal->scratch, 0,
+                          &(struct journal_entry){ JOURNAL_RECEIPT, kept->receipt });
+    return file_append(file, &journal->scratch);
+}
+
+static void consider_compacting(struct journal *journal)
+{
+    const uint64_t needed =
+        journal->live_size +
+        journal->receipts.count * journal_entry_size(&(struct journal_entry){ JOURNAL_RECEIPT });
+
+    if (journal->n_files == 1 && journal->compact_at == NEVER &&
+        (journal->is_damaged || journal->files[0].size > needed + needed / 2 + SLACK))
+        journal->compact_at = journal->memory->now;
+}
+
+static void replace_file(void *context, tpier_status status)
+{
+    struct journal *journal = context;
+
+    journal->deposit = NULL;
+    if (status)
+        return;
+    store_remove(&journal->store, name_of(&journal->files[0]), journal->files[0].fd);
+    journal->files[0] = journal->files[--journal->n_files];
+    journal->is_damaged = false;
+    consider_compacting(journal);
+}
+
+/* Keys that change meanwhile are written by that change, wherever the copying has got to. */
+static tpier_status copy_some_keys(struct journal *journal)
+{
+    struct journal_file *file = &journal->files[1];
+    struct key *key = keys_after(journal->keys, buffer_span(&journal->last_copied));
+    const struct key *last = NULL;
+
+    for (uint64_t spent = 0; key && spent < STEP_SIZE + journal->arrears;) {
+        const struct journal_entry entry = entry_for(key->name, key->record, key->expires_at);
+
+        if (survives(key->record))
+            journal_entry_put(&journal->scratch, file->size, &entry);
+        spent += journal_entry_size(&entry);
+        last = key;
+        key = keys_next(journal->keys, key);
+    }
+    journal->arrears = 0;
+    journal->last_copied.size = 0;
+    if (last)
+        buffer_put(&journal->last_copied, last->name.data, last->name.size);
+
+    tpier_status status = file_append(file, &journal->scratch);
+    if (!status && journal->last_copied.failed)
+        status = error_no_memory();
+    if (status || key)
+        return status;
+    journal->compact_at = NEVER;
+    return store_add(&journal->store, name_of(file), file->fd, replace_file, journal,
+                     &journal->deposit);
+}
+
+void journal_advance(struct journal *journal)
+{
+    tpier_status status;
+
+    if (journal->memory->now < journal->compact_at)
+        return;
+    if (journal->n_files == 1) {
+        buffer_deinit(&journal->last_copied);
+        journal->arrears = 0;
+        status = add_file(journal, journal->files[0].number + 1);
+    } else {
+        status = copy_some_keys(journal);
+    }
+    if (!status)
+        return;
+
+    log_warning("cannot compact the journal yet: %s", error_message());
+    if (journal->n_files > 1)
+        fd_close(&journal->files[--journal->n_files].fd);
+    journal->compact_at = journal->memory->now + RETRY_PAUSE;
+}
+
+static tpier_status append(struct journal *journal, const struct journal_entry *entry)
+{
+    const size_t size = journal_entry_size(entry);
+
+    for (int done = 0; done < journal->n_files; done++) {
+        journal_entry_put(&journal->scratch, journal->files[done].size, entry);
+
+        tpier_status status = file_append(&journal->files[done], &journal->scratch);
+        if (status && done)
+            file_truncate(&journal->files[0], journal->files[0].size - size);
+        if (status)
+            return status;
+    }
+    journal->arrears += size;
+    return TPIER_OK;
+}
+
+static tpier_status note_change(struct journal *journal, const struct key *key,
+                                const struct journal_entry *entry)
+{
+    const int64_t now = journal->memory->now;
+
+    if (journal->is_discarded)
+        return TPIER_OK;
+
+    tpier_status status =
+        receipts_prepare(&journal->receipts, entry->receipt.session, now) ?: append(journal, entry);
+    if (status)
+        return status;
+    receipts_note(&journal->receipts, &entry->receipt, now);
+    journal->live_size -= live_size_of(key->name, key->record);
+    if (entry->type == JOURNAL_PUT)
+        journal->live_size += journal_entry_size(entry);
+    consider_compacting(journal);
+    return TPIER_OK;
+}
+
+tpier_status journal_put(struct journal *journal, const struct key *key,
+                         const struct stored_record *record, int64_t expires_at,
+                         const struct receipt *receipt)
+{
+    struct journal_entry entry = entry_for(key->name, record, expires_at);
+
+    entry.receipt = *receipt;
+    return note_change(journal, key, &entry);
+}
+
+tpier_status journal_delete(struct journal *journal, const struct key *key,
+                            const struct receipt *receipt)
+{
+    return note_change(journal, key,
+                       &(struct journal_entry){ JOURNAL_REMOVE, *receipt, key->name });
+}
+
+void journal_drop(struct journal *journal, const struct key *key)
+{
+    tpier_status status =
+        survives(key->record) ? journal_delete(journal, key, &(struct receipt){ 0 }) : TPIER_OK;
+
+    if (status)
+        give_way(status);
+}
+
+void journal_discard(struct journal *journal)
+{
+    journal->is_discarded = true;
+    journal->compact_at = NEVER;
+    for (int i = 0; i < journal->n_files; i++)
+        file_truncate(&journal->files[i], 0);
+}
+
+tpier_status journal_new(struct memory *memory, struct keys *keys, uint64_t store_room,
+                         struct journal **journal)
+{
+    struct journal *created = malloc(sizeof *created);
+
+    if (!created)
+        return error_no_memory();
+    *created = (struct journal){ .memory = memory, .keys = keys, .compact_at = NEVER };
+    receipts_init(&created->receipts);
+
+    tpier_status status = store_open(&created->store, &memory->workers, store_room);
+    if (status)
+        free(created);
+    else
+        *journal = created;
+    return status;
+}
+
+tpier_status journal_start(struct journal *journal, uint64_t number)
+{
+    const struct journal_file *file = &journal->files[0];
+
+    return add_file(journal, number) ?: store_add_now(&journal->store, name_of(file), file->fd);
+}
+
+void journal_continue(struct journal *journal, struct journal_file file, bool is_damaged)
+{
+    journal->files[journal->n_files++] = file;
+    file_truncate(&journal->files[0], file.size); /* drops an entry whose writer was killed */
+    journal->is_damaged = is_damaged;
+    for (struct key *key = NULL; (key = keys_next(journal->keys, key));)
+        journal->live_size += live_size_of(key->name, key->record);
+    consider_compacting(journal);
+}
+
+void journal_free(struct journal *journal)
+{
+    store_close(&journal->store);
+    for (int i = 0; i < journal->n_files; i++) {
+        if (journal->is_discarded)
+            store_remove_now(&journal->store, name_of(&journal->files[i]));
+        fd_close(&journal->files[i].fd);
+    }
+    receipts_deinit(&journal->receipts);
+    buffer_deinit(&journal->scratch);
+    buffer_deinit(&journal->last_copied);
+    free(journal);
+}

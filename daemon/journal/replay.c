@@ -1,0 +1,157 @@
+#include "daemon/journal/replay.h"
+
+#include "daemon/log.h"
+
+#include <stdlib.h>
+
+enum {
+    MOST_NAMED_LOSSES = 20
+};
+
+struct change {
+    struct span key;
+    struct span encoded; /* without data, for a removal */
+    uint64_t version;
+    int64_t made_at;
+    int64_t expires_at;
+    uint32_t flags; /* RECORD_* */
+    size_t order;
+    struct stored_record *record;
+};
+
+struct changes {
+    struct change *items;
+    size_t count;
+};
+
+static struct change change_of(const struct journal_entry *entry, size_t order)
+{
+    return (struct change){
+        .key = entry->key,
+        .encoded = entry->record,
+        .version = entry->receipt.version,
+        .made_at = entry->made_at,
+        .expires_at = entry->expires_at,
+        .flags = (entry->flags & JOURNAL_WRITABLE ? RECORD_WRITABLE : 0) |
+                 (entry->flags & JOURNAL_EVICTABLE ? RECORD_EVICTABLE : 0),
+        .order = order,
+    };
+}
+
+static tpier_status read_changes(struct journal *journal, struct journal_reader *reader,
+                                 struct buffer *changes)
+{
+    const int64_t now = journal->memory->now;
+    struct keys *keys = journal->keys;
+    struct journal_entry entry;
+
+    while (journal_read_entry(reader, &entry)) {
+        const struct change change = change_of(&entry, reader->offset);
+        tpier_status status = receipts_prepare(&journal->receipts, entry.receipt.session, now);
+
+        if (status)
+            return status;
+        receipts_note(&journal->receipts, &entry.receipt, now);
+        keys->last_version = MAX(keys->last_version, change.version);
+        if (entry.type != JOURNAL_RECEIPT)
+            buffer_put(changes, &change, sizeof change);
+    }
+
+    /* The lost entries cannot have given out as many versions as they had bytes. */
+    keys->last_version += reader->damaged_bytes;
+    return changes->failed ? error_no_memory() : TPIER_OK;
+}
+
+static int compare_by_key(const void *first, const void *second)
+{
+    const struct change *a = first;
+    const struct change *b = second;
+
+    return span_compare(a->key, b->key) ?: COMPARE(a->order, b->order);
+}
+
+static int compare_by_version(const void *a, const void *b)
+{
+    return COMPARE(((const struct change *)a)->version, ((const struct change *)b)->version);
+}
+
+/* Keeps each key's last change if that is a put which has not expired, oldest first. */
+static void keep_live(struct changes *changes, int64_t now)
+{
+    struct change *items = changes->items;
+    size_t n_live = 0;
+
+    if (!changes->count)
+        return;
+    qsort(items, changes->count, sizeof *items, compare_by_key);
+    for (size_t i = 0; i < changes->count; i++) {
+        const bool is_last =
+            i + 1 == changes->count || span_compare(items[i].key, items[i + 1].key) != 0;
+
+        if (is_last && items[i].encoded.data && items[i].expires_at > now)
+            items[n_live++] = items[i];
+    }
+    changes->count = n_live;
+    qsort(items, n_live, sizeof *items, compare_by_version);
+}
+
+/*
+ * Newest first: if damage has taken a key's removal, its memory may be a later key's by now. Any
+ * peer may name the blocks of a frozen segment, so one that holds nothing serves.
+ */
+static tpier_status make_records(const struct changes *changes, struct peers *peers, size_t *n_lost)
+{
+    struct peer nobody = { .peers = peers };
+
+    for (size_t i = changes->count; i--;) {
+        struct change *change = &changes->items[i];
+        tpier_status status =
+            name_check("key", change->key)
+                ?: stored_record_new(&nobody, change->encoded, change->flags, &change->record);
+
+        if (status == TPIER_ERR_NO_MEMORY)
+            return status;
+        if (!status) {
+            change->record->version = change->version;
+            change->record->made_at = change->made_at;
+        } else if (++*n_lost <= MOST_NAMED_LOSSES) {
+            log_error("key %s is lost: %s", label_quote(change->key.data, change->key.size).text,
+                      status == TPIER_ERR_CONNECTION ? "its memory has gone, or is another key's"
+                                                     : error_message());
+        }
+    }
+    if (*n_lost > MOST_NAMED_LOSSES)
+        log_error("%zu more keys are lost", *n_lost - MOST_NAMED_LOSSES);
+    return TPIER_OK;
+}
+
+tpier_status journal_replay(struct journal *journal, struct peers *peers,
+                            struct journal_reader *reader, bool *is_damaged)
+{
+    struct buffer read = { 0 };
+    size_t n_lost = 0;
+    tpier_status status = read_changes(journal, reader, &read);
+    struct changes changes = { (struct change *)read.data, read.size / sizeof(struct change) };
+
+    if (reader->damaged_bytes)
+        log_error("the journal is damaged at byte %zu of %zu, and %zu bytes are skipped: keys that "
+                  "were put or deleted there are missing or out of date",
+                  reader->first_damage, reader->journal.size, reader->damaged_bytes);
+    if (!status) {
+        keep_live(&changes, journal->memory->now);
+        status = make_records(&changes, peers, &n_lost);
+    }
+
+    /* Oldest first, which is all that is known of the order in which they were used. */
+    for (size_t i = 0; i < changes.count; i++) {
+        const struct change *change = &changes.items[i];
+
+        if (change->record && !status)
+            status = keys_restore(journal->keys, change->key, change->record, change->expires_at);
+        if (status)
+            stored_record_free(change->record);
+    }
+    *is_damaged = reader->damaged_bytes || n_lost;
+    buffer_deinit(&read);
+    return status;
+}
