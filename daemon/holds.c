@@ -58,6 +58,7 @@ static struct hold *hold_new(struct holds *holds, struct import *import, struct 
             (struct hold){ .id = block->address.id, .block = block_ref(block), .import = import };
         TREE_INSERT(hold_tree, &holds->blocks, hold);
         import->n_holds++;
+        tally_add(&holds->total, tally_of(block));
     }
     return hold;
 }
@@ -65,6 +66,7 @@ static struct hold *hold_new(struct holds *holds, struct import *import, struct 
 static void hold_free(struct holds *holds, struct hold *hold)
 {
     hold->import->n_holds--;
+    tally_subtract(&holds->total, tally_of(hold->block));
     block_unref(hold->block);
     RB_REMOVE(hold_tree, &holds->blocks, hold);
     free(hold);
@@ -277,4 +279,25 @@ uint64_t holds_bytes_in(struct holds *holds, struct budget budget)
         if (block_draws_on(hold->block, budget))
             bytes += hold->block->address.size;
     return bytes;
+}
+
+struct tally holds_tally_among(struct holds *holds, struct block *const *blocks, size_t count)
+{
+    struct tally held = { 0 };
+
+    for (size_t i = 0; i < count; i++) {
+        struct hold *hold = find_hold(holds, blocks[i]->address.id);
+
+        if (hold && !hold->kept) {
+            hold->kept = true;
+            tally_add(&held, tally_of(blocks[i]));
+        }
+    }
+    for (size_t i = 0; i < count && held.blocks; i++) {
+        struct hold *hold = find_hold(holds, blocks[i]->address.id);
+
+        if (hold)
+            hold->kept = false;
+    }
+    return held;
 }

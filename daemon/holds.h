@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "daemon/memory.h"
+#include "daemon/tally.h"
 
 struct peer;
 
@@ -23,13 +23,14 @@ struct hold {
     struct import *import;
     uint64_t count; /* descriptors sent and not yet released */
     bool writable;
-    bool kept; /* scratch, for holds_keep_only() */
+    bool kept; /* scratch: false between calls */
 };
 
 /* All zeros is an empty ledger. */
 struct holds {
     RB_HEAD(hold_tree, hold) blocks;
     RB_HEAD(import_tree, import) segments;
+    struct tally total; /* of its blocks */
 };
 
 void holds_deinit(struct holds *holds);
@@ -71,3 +72,6 @@ void holds_withdraw_segment(struct peer *peer, uint64_t segment);
 bool holds_keep_only_gpu(struct holds *holds);
 
 uint64_t holds_bytes_in(struct holds *holds, struct budget budget);
+
+/* Those of `blocks` that are held. One that is listed twice counts once. */
+struct tally holds_tally_among(struct holds *holds, struct block *const *blocks, size_t count);
