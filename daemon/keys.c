@@ -377,6 +377,19 @@ bool keys_evict(struct keys *keys, const struct shortage *shortage)
     return eviction_relieve(shortage, evict, keys);
 }
 
+tpier_status keys_peek(struct keys *keys, struct span name, const struct stored_record **record)
+{
+    struct key *key;
+    tpier_status status = key_find(keys, name, &key);
+
+    if (status)
+        return status;
+    if (!key || !key->record)
+        return not_found(name, NULL, 0);
+    *record = key->record;
+    return TPIER_OK;
+}
+
 static struct key *skip_to_record(struct key *key)
 {
     while (key && !key->record)

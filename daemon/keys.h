@@ -57,6 +57,10 @@ void keys_drop_ephemeral(struct keys *keys, struct peer *peer);
 /* Drops evictable keys, if that makes up for the shortage. True if it did. */
 bool keys_evict(struct keys *keys, const struct shortage *shortage);
 
+/* Gives a key's record, for a report. That is not a use of it. */
+MUST_USE tpier_status keys_peek(struct keys *keys, struct span name,
+                                const struct stored_record **record);
+
 int64_t keys_next_deadline(struct keys *keys);
 
 /* Ends the keys and the waits whose time has come. True if a key was among them. */
