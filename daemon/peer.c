@@ -52,6 +52,8 @@ struct peer *peer_new(struct peers *peers, pid_t pid)
     *peer = (struct peer){
         .peers = peers,
         .pid = pid,
+        .id = ++peers->last_id,
+        .connected_at = peers->memory->now,
         .name = label_quote("", 0),
         .last_moved = peers->memory->now,
         .pidfd = -1,
@@ -87,6 +89,7 @@ void peer_free(struct peer *peer)
     peer->peers->count--;
     account_unref(peer->account);
     memory_note_freeing(peer->peers->memory);
+    free(peer->plain_name);
     free(peer);
 }
 
@@ -94,6 +97,13 @@ tpier_status peer_open_account(struct peer *peer)
 {
     return peer->account ? TPIER_OK
                          : accounts_open(&peer->peers->memory->accounts, peer->pid, &peer->account);
+}
+
+tpier_status peer_set_name(struct peer *peer, struct span name)
+{
+    peer->name = label_quote(name.data, name.size);
+    peer->plain_name = strndup((const char *)name.data, name.size);
+    return peer->plain_name ? TPIER_OK : error_no_memory();
 }
 
 void peer_set_state(struct peer *peer, enum peer_state state)

@@ -36,7 +36,10 @@ struct peer {
     int pidfd; /* from the process itself, if it uses a GPU: it holds in any PID namespace */
     uid_t uid;
     bool is_reader; /* it may change nothing */
-    struct label name;
+    uint64_t id;
+    int64_t connected_at;
+    struct label name;       /* quoted, for messages */
+    char *plain_name;        /* NULL until it has one */
     uint64_t session;        /* under which the journal files its changes; 0 for none */
     struct account *account; /* of its process, once it has asked for anything that costs */
     struct holds holds;
@@ -63,10 +66,11 @@ struct peer {
 struct peers {
     struct memory *memory;
     struct keys *keys;
-    LIST_HEAD(, peer) all;
+    LIST_HEAD(, peer) all; /* newest first */
     TAILQ_HEAD(, peer) dirty;
     struct holds abandoned; /* for forked children whose end nobody will hear of */
     unsigned count;
+    uint64_t last_id;
     unsigned n_ready;
     size_t buffered;
 };
@@ -89,6 +93,7 @@ bool peer_hang_up(struct peer *peer);
 /* Opens `peer->account`, which stays NULL if there is no limit for clients. */
 MUST_USE tpier_status peer_open_account(struct peer *peer);
 
+MUST_USE tpier_status peer_set_name(struct peer *peer, struct span name);
 void peer_set_state(struct peer *peer, enum peer_state state);
 void peer_mark_dirty(struct peer *peer);
 
