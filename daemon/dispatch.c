@@ -6,6 +6,7 @@
  */
 #include "daemon/access.h"
 #include "daemon/handlers.h"
+#include "daemon/inspection.h"
 #include "daemon/journal/succession.h"
 #include "daemon/log.h"
 #include "proto/endpoint.h"
@@ -25,10 +26,9 @@ static tpier_status handle_hello(const struct core *core, struct peer *peer,
                          ", and the daemon version %d",
                          hello->version, PROTO_VERSION);
 
-    tpier_status status = error_restore(&core->refusal) ?: name_check("client name", hello->name);
+    tpier_status status = error_restore(&core->refusal) ?: name_check("client name", hello->name) ?: peer_set_name(peer, hello->name);
     if (status)
         return status;
-    peer->name = label_quote(hello->name.data, hello->name.size);
     peer_set_state(peer, PEER_READY);
 
     struct message reply = {
@@ -70,14 +70,14 @@ static tpier_status handle_fork(struct core *core, struct peer *parent, int sock
         fd_close(&socket);
         return error_no_memory();
     }
-    child->name = parent->name;
     child->uid = parent->uid;
     child->is_reader = parent->is_reader;
     child->new_socket = socket;
     peer_set_state(child, PEER_FORKED);
     peer_mark_dirty(child);
     return holds_inherit(&child->holds, &parent->holds)
-               ?: ends_hold_blocks(parent, &child->holds, false);
+               ?: ends_hold_blocks(parent, &child->holds, false)
+               ?: peer_set_name(child, span_of_string(parent->plain_name ?: ""));
 }
 
 static tpier_status handle_process(struct peer *peer)
@@ -143,6 +143,14 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
         return handle_stats(core, peer, message);
     case MSG_GPUS:
         return handle_gpus(core, peer, message);
+    case MSG_CLIENTS:
+        return inspect_clients(core, peer, message);
+    case MSG_LIST_CHANNELS:
+        return inspect_channels(core, peer, message);
+    case MSG_USAGE:
+        return inspect_usage(core, peer, message);
+    case MSG_DESCRIBE:
+        return inspect_daemon(core, peer, message);
     case MSG_OPEN_SENDER:
         return ends_open_sender(peer, &core->channels, message);
     case MSG_OPEN_RECEIVER:

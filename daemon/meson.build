@@ -1,6 +1,7 @@
 daemon_core = declare_dependency(
   link_with: static_library(
     'daemon_core',
+    'about.c', 'inspection.c',
     'block_request.c', 'channel.c', 'channel_end.c', 'copy_job.c', 'core.c', 'dispatch.c',
     'access.c', 'account.c', 'eviction.c', 'holders.c', 'janitor.c', 'key_changes.c',
     'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_channel.c', 'handle_copy.c', 'heap.c',
