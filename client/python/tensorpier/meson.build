@@ -23,7 +23,7 @@ python_package = [shared_module(
 package_sources = [
   '__init__.py', '_channels.py', '_core.pyi', '_daemon.py', '_errors.py', '_inputs.py', '_jobs.py',
   '_leaving.py', '_names.py', '_pickling.py', '_pier.py', '_tensor.py', '_terms.py', '_values.py',
-  '_capture.py', '_cuda_array.py', '_kernels.py', '_streams.py', 'py.typed',
+  '_capture.py', '_cuda_array.py', '_kernels.py', '_streams.py', '_objects.py', 'py.typed',
 ]
 package_sources += '../../include/tpier_mdspan.hpp' # for kernels that Python compiles
 python.install_sources(package_sources, subdir: 'tensorpier')
