@@ -146,6 +146,12 @@ TPIER_API void tpier_connection_release(tpier_connection *connection);
 /* The absolute path of the socket, which lives as long as the connection. */
 TPIER_API const char *tpier_connection_socket(const tpier_connection *connection);
 
+/*
+ * Whether the daemon admits this user only as a reader, who may get and list keys in host memory.
+ * Whatever would change the daemon, or needs a channel or a GPU, gives TPIER_ERR_PERMISSION.
+ */
+TPIER_API bool tpier_connection_is_reader(const tpier_connection *connection);
+
 /* Whether a tensor lies in this daemon's memory, so that a put would share it and not copy it. */
 TPIER_API bool tpier_connection_shares(const tpier_connection *connection,
                                        const tpier_tensor *tensor);
@@ -407,7 +413,10 @@ typedef struct tpier_clone_options {
     void *stream;
 } tpier_clone_options;
 
-/* Copies any tensor into a new, writable, row-major one in the daemon's memory. */
+/*
+ * Copies any tensor into a new, writable, row-major one in the daemon's memory. A reader's clone on
+ * the host lies in its own memory instead.
+ */
 TPIER_API TPIER_MUST_USE tpier_status tpier_tensor_clone(tpier_connection *connection,
                                                          const tpier_tensor *src,
                                                          const tpier_clone_options *options,

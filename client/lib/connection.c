@@ -2,6 +2,7 @@
 #include "client/lib/arguments.h"
 #include "client/lib/autostart.h"
 #include "client/lib/process.h"
+#include "client/lib/trust.h"
 #include "util/text.h"
 
 #include <errno.h>
@@ -145,12 +146,8 @@ static tpier_status dial(tpier_connection *connection, const struct endpoint *en
     if (!connection->socket_path)
         return error_no_memory();
 
-    tpier_status status = socket_peer(connection->socket, &daemon);
-    if (!status && daemon.uid != geteuid() && daemon.uid != 0)
-        return error_set(TPIER_ERR_PERMISSION,
-                         "the daemon on %s belongs to user %u, not to user %u", path.text,
-                         daemon.uid, geteuid());
-    return status;
+    return socket_peer(connection->socket, &daemon)
+               ?: trust_check_daemon(daemon.uid, address->sun_path);
 }
 
 void connection_set_tick(const tpier_connection *connection)
@@ -170,6 +167,7 @@ static tpier_status take_welcome(tpier_connection *connection, const struct mess
     connection->rejoin.life = reply->welcome.life;
     connection->rejoin.is_possible = reply->welcome.life != 0;
     connection->instance = reply->welcome.instance;
+    connection->is_reader = reply->welcome.flags & WELCOME_READER;
     connection->greeted = true;
     return TPIER_OK;
 }
@@ -261,6 +259,11 @@ tpier_status tpier_connection_open(const tpier_connection_options *options,
 const char *tpier_connection_socket(const tpier_connection *connection)
 {
     return connection ? connection->socket_path : NULL;
+}
+
+bool tpier_connection_is_reader(const tpier_connection *connection)
+{
+    return connection && connection->is_reader;
 }
 
 static void close_locked(tpier_connection *connection)

@@ -49,6 +49,7 @@ struct tpier_connection {
     char *socket_path;
     char *name;
     uint64_t instance; /* of the daemon */
+    atomic_bool is_reader;
     bool (*interrupted)(void *context);
     void *context;
 

@@ -144,6 +144,14 @@ tpier_status tpier_tensor_copy_many(tpier_connection *connection, const tpier_co
     return status;
 }
 
+static tpier_status alloc_clone(tpier_connection *connection, const struct view *view,
+                                struct uuid gpu, DLDevice asked, tpier_tensor **clone)
+{
+    if (connection->is_reader && uuid_is_host(gpu) && asked.device_type != kDLCUDAHost)
+        return tensor_alloc_private(view, clone);
+    return tensor_alloc(connection, view, gpu, false, clone);
+}
+
 tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor *src,
                                 const tpier_clone_options *options, tpier_tensor **clone)
 {
@@ -175,8 +183,8 @@ tpier_status tpier_tensor_clone(tpier_connection *connection, const tpier_tensor
         status = await_gpu_work(connection, block_gpu_mask(src->block) | terms_gpu_mask(&terms),
                                 chosen.stream);
     if (!status)
-        status = tensor_alloc(connection, &to, gpu, false, &created);
-    if (!status && !tpier_connection_shares(connection, src))
+        status = alloc_clone(connection, &to, gpu, chosen.device, &created);
+    if (!status && created->info.shared && !tpier_connection_shares(connection, src))
         block_prefault(created->block);
     if (!status)
         status = copy_one(&(tpier_copy_pair){ created, src }, &terms, TPIER_STREAM_NONE);

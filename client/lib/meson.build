@@ -4,7 +4,7 @@ tpier_whole = static_library(
   'copy_on_write.c', 'dlpack.c', 'full_name.c', 'job.c', 'keys.c', 'ledger.c', 'local_copy.c',
   'local_engine.c', 'terms.c', 'windows.c',
   'names.c', 'process.c', 'reaper.c', 'record.c', 'remote_copy.c', 'span.c', 'tensor.c', 'views.c',
-  'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c',
+  'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c', 'trust.c',
   'key_changes.c',
   'rejoin.c',
   'channel/end.c', 'channel/loan.c', 'channel/receiver.c', 'channel/reserve.c', 'channel/send.c',

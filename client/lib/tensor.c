@@ -187,6 +187,32 @@ tpier_status tensor_alloc(tpier_connection *connection, const struct view *view,
                                &(struct delivery){ tensor, true });
 }
 
+tpier_status tensor_alloc_private(const struct view *view, tpier_tensor **tensor)
+{
+    enum {
+        ALIGNMENT = 256 /* as in the daemon's memory */
+    };
+    const uint64_t size = view_bytes(view);
+    void *memory = aligned_alloc(ALIGNMENT, ROUND_UP(MAX(size, 1), ALIGNMENT));
+    struct block *block = memory ? malloc(sizeof *block) : NULL;
+
+    if (block)
+        *block = (struct block){
+            .references = 1,
+            .address.size = size,
+            .foreign_base = (uintptr_t)memory,
+            .deleter = free,
+            .context = memory,
+        };
+
+    tpier_status status = block ? tensor_new(block, view, false, tensor) : error_no_memory();
+    if (status) {
+        free(block);
+        free(memory);
+    }
+    return status;
+}
+
 tpier_status tpier_tensor_alloc(tpier_connection *connection, DLDataType dtype, int ndim,
                                 const int64_t *shape, const tpier_alloc_options *options,
                                 tpier_tensor **tensor)

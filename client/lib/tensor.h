@@ -76,3 +76,6 @@ MUST_USE tpier_status tensor_alloc(tpier_connection *connection, const struct vi
 /* Gives the same view of a tensor of this daemon's, held through `connection`. */
 MUST_USE tpier_status tensor_hold(tpier_connection *connection, const tpier_tensor *tensor,
                                   tpier_tensor **held);
+
+/* A writable tensor of that row-major view, in this process's own memory. */
+MUST_USE tpier_status tensor_alloc_private(const struct view *view, tpier_tensor **tensor);

@@ -356,8 +356,15 @@ static PyObject *get_closed(PyObject *self, void *unused)
     return PyBool_FromLong(((struct connection *)self)->closed);
 }
 
+static PyObject *get_is_reader(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(tpier_connection_is_reader(connection_of(self)));
+}
+
 static PyGetSetDef properties[] = {
     { "socket", get_socket, NULL, NULL, NULL },
+    { "is_reader", get_is_reader, NULL, NULL, NULL },
     { "closed", get_closed, NULL, NULL, NULL },
     { 0 },
 };

@@ -2,7 +2,7 @@
 
 A handle is a key with a ttl, which whoever opens it deletes. So it needs nothing of its sender.
 One that fails arrives as a tensor that raises on use: pools and queues lose an item, and hang, if
-pickling or unpickling it raises.
+pickling or unpickling it raises. A reader cannot put keys, so its tensors travel as their values.
 """
 
 import contextlib
@@ -53,6 +53,8 @@ def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
 
     try:
         socket = tensor._connection.socket
+        if tensor._connection.is_reader:
+            return open_values, (socket, tensor.dtype, tensor.shape, tensor.tobytes())
         _with_connection(socket, publish)
     except Error as error:
         return _core.lost, (type(error), f"{error}, so it could not be sent")
@@ -71,6 +73,14 @@ def open_handle(socket: str, key: str) -> Tensor:
         return _core.lost(NotFound, f"the handle {key!r} has expired, or was opened before")
     except Error as error:
         return _core.lost(type(error), f"the handle {key!r} could not be opened: {error}")
+
+
+def open_values(socket: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Tensor:
+    try:
+        source = _core.from_buffer(data, dtype, shape)
+        return _with_connection(socket, lambda connection: connection.clone(source, None, None))
+    except Error as error:
+        return _core.lost(type(error), f"a reader's tensor could not be received: {error}")
 
 
 def _reduce_to_values(tensor: Tensor) -> tuple[Any, ...]:

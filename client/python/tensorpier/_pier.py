@@ -13,6 +13,7 @@ from tensorpier._errors import (
     ExportError,
     InvalidArgument,
     NotFound,
+    PermissionDenied,
     WrongType,
 )
 from tensorpier._inputs import assigned_view, destination_view, source_view
@@ -74,6 +75,11 @@ class Pier:
         """The path of the daemon's socket."""
         return self._connection.socket
 
+    @property
+    def is_reader(self) -> bool:
+        """Whether the daemon lets this user only read keys in host memory."""
+        return self._connection.is_reader
+
     def close(self) -> None:
         """Leaves its channels, drops its ephemeral keys, ends every wait and refuses requests.
 
@@ -114,6 +120,10 @@ class Pier:
         stream: Any = None,
     ) -> Tensor:
         """One row-major copy of any DLPack or buffer object, by default on its own device."""
+        if self.is_reader:
+            raise PermissionDenied(
+                f"the daemon admits user {os.geteuid()} only as a reader, who cannot allocate"
+            )
         name = None if dtype is None else dtype_name(dtype)
         handle = stream_handle(stream)
         view = source_view(source, handle)
