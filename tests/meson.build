@@ -50,7 +50,7 @@ system_support = declare_dependency(
 )
 support = static_library(
   'support', 'support/channels.c', 'support/daemon.c', 'support/places.c', 'support/raw.c',
-  'support/gpu_work.c',
+  'support/gpu_work.c', have_cuda ? 'support/stalls.c' : [],
   dependencies: system_support,
 )
 link_args = {'channel_costs': '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray'}
@@ -60,7 +60,7 @@ foreach name : [
   'channel_kills', 'channel_scribbles', 'channel_threads', 'channel_costs', 'channel_gpu',
   'gpu_lifetimes', 'pinned', 'several_gpus',
   'budgets', 'eviction',
-]
+] + (have_cuda ? ['gpu_capture', 'gpu_ordering'] : [])
   test(
     name,
     executable('test_' + name, 'system/test_@0@.c'.format(name), link_with: support,

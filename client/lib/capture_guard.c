@@ -9,7 +9,7 @@
 struct tpier_capture_guard {
     LIST_ENTRY(tpier_capture_guard) link;
     pthread_t thread;
-    bool is_listed;
+    uint64_t generation;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -18,36 +18,24 @@ static LIST_HEAD(, tpier_capture_guard) guards;
 static unsigned n_inside;   /* threads that keep guards out */
 static unsigned n_waiting;  /* to do so */
 static uint64_t admissions; /* of all that were waiting */
+static uint64_t generation; /* of this process: an inherited guard is in no list */
 
 static pthread_once_t handler_once = PTHREAD_ONCE_INIT;
 static bool handler_installed;
 
-static void lock_for_fork(void)
-{
-    pthread_mutex_lock(&lock);
-}
-
-static void unlock_in_parent(void)
-{
-    pthread_mutex_unlock(&lock);
-}
-
-/* No capture comes along into a child. */
+/* Neither a capture nor another thread comes along into a child. */
 static void reset_in_child(void)
 {
-    tpier_capture_guard *guard;
-
-    LIST_FOREACH(guard, &guards, link)
-        guard->is_listed = false;
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     LIST_INIT(&guards);
     n_inside = n_waiting = 0;
-    changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-    pthread_mutex_unlock(&lock);
+    generation++;
 }
 
 static void install_handler(void)
 {
-    handler_installed = pthread_atfork(lock_for_fork, unlock_in_parent, reset_in_child) == 0;
+    handler_installed = pthread_atfork(NULL, NULL, reset_in_child) == 0;
 }
 
 static void take_lock(void)
@@ -71,7 +59,7 @@ tpier_status tpier_capture_guard_new(tpier_capture_guard **guard)
     tpier_capture_guard *created = handler_installed ? malloc(sizeof *created) : NULL;
     if (!created)
         return error_no_memory();
-    *created = (tpier_capture_guard){ .thread = pthread_self(), .is_listed = true };
+    *created = (tpier_capture_guard){ .thread = pthread_self(), .generation = generation };
 
     take_lock();
     LIST_INSERT_HEAD(&guards, created, link);
@@ -88,7 +76,7 @@ void tpier_capture_guard_release(tpier_capture_guard *guard)
         return;
 
     take_lock();
-    if (guard->is_listed)
+    if (guard->generation == generation)
         LIST_REMOVE(guard, link);
     if (LIST_EMPTY(&guards) && n_waiting) {
         n_inside += n_waiting;

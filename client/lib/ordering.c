@@ -13,34 +13,34 @@ static bool is_default(const void *stream)
     return stream == TPIER_STREAM_LEGACY || stream == TPIER_STREAM_PER_THREAD;
 }
 
-static tpier_status reconsider(tpier_connection *connection)
+/* A copy may begin after its tensors' connection has closed, and then only an interrupt ends this.
+ */
+static tpier_status outwait_other_threads(tpier_connection *connection)
 {
-    if (!connection)
-        return TPIER_OK;
+    tpier_status status = TPIER_OK;
 
-    /* A copy between tensors goes on without the connection that they came from. */
     connection_lock(connection);
-    tpier_status status = connection_reconsider(connection, connection->closed);
+    const bool outlasts_close = connection->closed;
     connection_unlock(connection);
+
+    while (!status && guards_keep_out(clock_now() + WAIT_TICK) != GUARDS_KEPT_OUT) {
+        connection_lock(connection);
+        status = connection_reconsider(connection, outlasts_close);
+        connection_unlock(connection);
+    }
     return status;
 }
 
 static tpier_status outwait_guards(tpier_connection *connection)
 {
-    enum exclusion outcome;
+    const enum exclusion outcome = guards_keep_out(connection ? AT_ONCE : NEVER);
 
-    while ((outcome = guards_keep_out(clock_now() + WAIT_TICK)) == GUARDED_BY_ANOTHER_THREAD) {
-        tpier_status status = reconsider(connection);
-
-        if (status)
-            return status;
-    }
     if (outcome == GUARDED_BY_THIS_THREAD)
         return error_set(
             TPIER_ERR_UNSUPPORTED,
             "cannot wait for the GPU while this thread captures a CUDA graph; make "
             "this call after the capture, or name a stream that is not being captured");
-    return TPIER_OK;
+    return outcome == GUARDS_KEPT_OUT || !connection ? TPIER_OK : outwait_other_threads(connection);
 }
 
 static tpier_status await_contexts(tpier_connection *connection, uint64_t gpus)
@@ -123,10 +123,10 @@ void captures_let_in(void)
     guards_let_in();
 }
 
-/* Any other failure is that of a context, which then runs nothing any more. */
+/* A context that has failed runs nothing any more. Any other failure leaves its work unknown. */
 static void note_outcome(struct backlog *backlog, tpier_status status)
 {
-    backlog->is_incomplete |= status == TPIER_ERR_UNSUPPORTED;
+    backlog->is_incomplete |= status && status != TPIER_ERR_DEVICE;
 }
 
 void backlog_take(struct backlog *backlog, uint64_t gpus)

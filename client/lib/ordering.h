@@ -8,6 +8,10 @@
 
 #include <tpier.h>
 
+/* A deadline that has passed. */
+#define AT_ONCE 0
+
+/* await_gpu_work(), where there is something to wait for. */
 MUST_USE tpier_status await_some_gpu_work(tpier_connection *connection, uint64_t gpus,
                                           void *stream);
 
@@ -41,5 +45,5 @@ struct backlog {
 /* Only while captures are kept out. */
 void backlog_take(struct backlog *backlog, uint64_t gpus);
 
-/* Once. False if a capture that no guard announced has hidden some of the work. */
+/* Once. False if some of the work could not be waited for, as during an unguarded capture. */
 MUST_USE bool backlog_await(struct backlog *backlog);

@@ -8,9 +8,6 @@
 /* How long the thread stays for more work. */
 #define LINGER SECOND
 
-/* As a deadline for captures: it has passed. */
-#define AT_ONCE 0
-
 static void await_turn(tpier_connection *connection)
 {
     while (connection->reaper.in_cuda)

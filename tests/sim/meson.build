@@ -66,6 +66,7 @@ test(
   'conformance',
   executable(
     'test_conformance',
+    'conformance/capture.c',
     'conformance/ipc.c', 'conformance/kernels.c', 'conformance/memory.c', 'conformance/rig.c',
     'conformance/registration.c',
     'conformance/startup.c', 'conformance/streams.c', 'conformance/suite.c',

@@ -2,6 +2,7 @@
 #include "tests/sim/conformance/rig.h"
 #include "tests/sim/conformance/suite.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 START_TEST(a_result_is_stale_until_the_wait)
@@ -192,6 +193,103 @@ START_TEST(a_host_function_may_not_call_the_driver)
 }
 END_TEST
 
+START_TEST(a_contexts_event_covers_the_earlier_work_of_every_stream)
+{
+    CUcontext context = framework_start(0);
+    CUstream earlier = new_stream(CU_STREAM_NON_BLOCKING);
+    CUstream later = new_stream(CU_STREAM_NON_BLOCKING);
+    CUevent event = new_event();
+    struct gate gates[2];
+
+    gate_close(&gates[0], earlier);
+    assert_cuda(cu.CtxRecordEvent(context, event));
+    ck_assert_int_eq(cu.EventQuery(event), CUDA_ERROR_NOT_READY);
+    gate_open(&gates[0]);
+    assert_cuda(cu.EventSynchronize(event));
+    assert_cuda(cu.StreamQuery(earlier));
+
+    assert_cuda(cu.CtxRecordEvent(context, event));
+    gate_close(&gates[1], later);
+    assert_cuda(cu.EventSynchronize(event));
+    gate_open(&gates[1]);
+    assert_cuda(cu.CtxSynchronize());
+}
+END_TEST
+
+START_TEST(a_stream_can_wait_for_another)
+{
+    struct gate gate;
+
+    framework_start(0);
+
+    CUstream first = new_stream(CU_STREAM_NON_BLOCKING);
+    CUstream second = new_stream(CU_STREAM_NON_BLOCKING);
+    CUevent event = new_event();
+
+    gate_close(&gate, first);
+    assert_cuda(cu.EventRecord(event, first));
+    assert_cuda(cu.StreamWaitEvent(second, event, 0));
+    ck_assert_int_eq(cu.StreamQuery(second), CUDA_ERROR_NOT_READY);
+    gate_open(&gate);
+    assert_cuda(cu.StreamSynchronize(second));
+    assert_cuda(cu.EventQuery(event));
+}
+END_TEST
+
+static void *await_own_default_stream(void *context)
+{
+    return (void *)(uintptr_t)(cu.CtxSetCurrent(context)
+                                   ?: cu.StreamSynchronize(CU_STREAM_PER_THREAD));
+}
+
+START_TEST(each_thread_has_a_blocking_default_stream)
+{
+    CUcontext context = framework_start(0);
+    struct gate gate;
+    pthread_t thread;
+    void *result;
+
+    gate_close(&gate, CU_STREAM_PER_THREAD);
+    ck_assert_int_eq(pthread_create(&thread, NULL, await_own_default_stream, context), 0);
+    ck_assert_int_eq(pthread_join(thread, &result), 0);
+    assert_cuda((uintptr_t)result);
+    ck_assert_int_eq(cu.StreamQuery(CU_STREAM_PER_THREAD), CUDA_ERROR_NOT_READY);
+    ck_assert_int_eq(cu.StreamQuery(CU_STREAM_LEGACY), CUDA_ERROR_NOT_READY);
+    gate_open(&gate);
+    assert_cuda(cu.StreamSynchronize(CU_STREAM_PER_THREAD));
+}
+END_TEST
+
+static unsigned memory_type_at(CUdeviceptr address, int *ordinal)
+{
+    CUpointer_attribute asked[] = { CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL };
+    unsigned type = 0;
+    void *answers[] = { &type, ordinal };
+
+    assert_cuda(cu.PointerGetAttributes(ARRAY_SIZE(asked), asked, answers, address));
+    return type;
+}
+
+START_TEST(streams_and_addresses_are_placed_without_a_context)
+{
+    CUcontext context = framework_start(0);
+    CUstream stream = new_stream(CU_STREAM_NON_BLOCKING);
+    CUdeviceptr block = new_block();
+    uint8_t *pinned = new_pinned(1, 0);
+    CUcontext owner;
+    int ordinal = -1;
+
+    assert_cuda(cu.CtxSetCurrent(NULL));
+    assert_cuda(cu.StreamGetCtx(stream, &owner));
+    ck_assert_ptr_eq(owner, context);
+    ck_assert_uint_eq(memory_type_at(block + 5, &ordinal), CU_MEMORYTYPE_DEVICE);
+    ck_assert_int_eq(ordinal, 0);
+    ck_assert_uint_eq(memory_type_at((uintptr_t)pinned, &ordinal), CU_MEMORYTYPE_HOST);
+    ck_assert_uint_eq(memory_type_at((uintptr_t)&ordinal, &ordinal), 0);
+}
+END_TEST
+
 void add_stream_tests(TCase *tests)
 {
     tcase_add_test(tests, a_result_is_stale_until_the_wait);
@@ -205,4 +303,8 @@ void add_stream_tests(TCase *tests)
     tcase_add_test(tests, a_destroyed_stream_finishes_its_work);
     tcase_add_test(tests, an_event_and_its_stream_share_a_context);
     tcase_add_test(tests, a_host_function_may_not_call_the_driver);
+    tcase_add_test(tests, a_contexts_event_covers_the_earlier_work_of_every_stream);
+    tcase_add_test(tests, a_stream_can_wait_for_another);
+    tcase_add_test(tests, each_thread_has_a_blocking_default_stream);
+    tcase_add_test(tests, streams_and_addresses_are_placed_without_a_context);
 }

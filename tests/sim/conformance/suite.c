@@ -12,6 +12,7 @@ void add_tests(TCase *tests)
     add_memory_tests(tests);
     add_registration_tests(tests);
     add_stream_tests(tests);
+    add_capture_tests(tests);
     add_kernel_tests(tests);
     add_ipc_tests(tests);
 }
