@@ -683,6 +683,127 @@ TPIER_API void tpier_receiver_release(tpier_receiver *receiver);
 TPIER_API TPIER_MUST_USE tpier_status tpier_channel_delete(tpier_connection *connection,
                                                            const char *channel);
 
+/* ---- Inspection --------------------------------------------------------------------------- */
+
+/*
+ * These change nothing in the daemon. Listings come in pages, so they stall no other client, and
+ * are no snapshots. Their structs may gain fields at the end. A visitor may use the connection.
+ */
+
+typedef enum tpier_client_state {
+    TPIER_CLIENT_OPEN,
+    TPIER_CLIENT_FORKED,  /* a child that has not used the connection yet; its pid is not known */
+    TPIER_CLIENT_CLOSED,  /* it has closed the connection, and may still have tensors */
+    TPIER_CLIENT_CUT_OFF, /* it broke the protocol, or hung up and may still have GPU memory open */
+} tpier_client_state;
+
+typedef struct tpier_client_info {
+    uint64_t id; /* never reused by this daemon */
+    const char *name;
+    int32_t pid; /* in the daemon's PID namespace, or 0 if it is not known there */
+    uint32_t uid;
+    tpier_client_state state;
+    bool is_self; /* the connection that asks */
+    bool read_only;
+    int64_t age; /* since it connected */
+
+    /* What it keeps alive. Keys, channels and other clients may hold the same memory. */
+    uint64_t blocks;  /* that it has allocated, or got from keys */
+    uint64_t records; /* of channels: reserved, or received and not released */
+    uint64_t host_bytes;
+    uint64_t device_bytes;
+} tpier_client_info;
+
+typedef bool (*tpier_client_visitor)(const tpier_client_info *client, void *context);
+
+/* Visits every connection to the daemon, whatever its namespace, newest first. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_list_clients(tpier_connection *connection,
+                                                                    tpier_client_visitor visit,
+                                                                    void *context);
+
+/*
+ * Visits the clients that hold blocks of a key's current record, and counts only those blocks.
+ * Gives TPIER_ERR_NOT_FOUND if there is no such key.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_key_list_holders(tpier_connection *connection,
+                                                             const char *key,
+                                                             tpier_client_visitor visit,
+                                                             void *context);
+
+/* A sender or a receiver. */
+typedef struct tpier_end_info {
+    uint64_t client;  /* its client's id, */
+    const char *name; /* name */
+    int32_t pid;      /* and pid */
+    uint64_t records; /* reserved, or received and not released */
+    uint64_t bytes;   /* of their blocks */
+} tpier_end_info;
+
+typedef struct tpier_group_info {
+    const char *name;
+    uint32_t keep_last;
+    bool blocking;    /* it lags by the whole capacity, so its members hold the senders up */
+    uint64_t lag;     /* records that wait for it */
+    uint64_t dropped; /* records that it has missed, by `keep_last` */
+    const tpier_end_info *const *members;
+    size_t n_members;
+} tpier_group_info;
+
+typedef struct tpier_channel_info {
+    uint64_t id; /* tells it from earlier channels of its name */
+    const char *name;
+    uint32_t capacity; /* 0 until it has had a sender */
+    bool durable;
+    bool blocked;   /* it has a sender and no room, because of a group or for want of any */
+    uint64_t sent;  /* records, since it began */
+    uint64_t depth; /* the greatest lag, or the records that wait for a first group */
+    uint64_t host_bytes;
+    uint64_t device_bytes;
+    uint64_t open_senders;
+    const tpier_end_info *const *senders; /* the newest 255 of those */
+    size_t n_senders;
+    const tpier_group_info *const *groups;
+    size_t n_groups;
+} tpier_channel_info;
+
+typedef bool (*tpier_channel_visitor)(const tpier_channel_info *channel, void *context);
+
+/* Visits the channels that begin with `prefix`, in byte order. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_channel_list(tpier_connection *connection,
+                                                         const char *prefix,
+                                                         tpier_channel_visitor visit,
+                                                         void *context);
+
+typedef enum tpier_huge_pages {
+    TPIER_HUGE_PAGES_AVAILABLE,
+    TPIER_HUGE_PAGES_UNSUPPORTED, /* by the kernel */
+    TPIER_HUGE_PAGES_DENIED,      /* by transparent_hugepage/shmem_enabled */
+    TPIER_HUGE_PAGES_DISABLED,    /* for the daemon's process */
+} tpier_huge_pages;
+
+typedef struct tpier_daemon_info {
+    size_t size; /* set this before the call */
+    char version[32];
+    uint32_t uid;
+    tpier_huge_pages huge_pages;
+    uint64_t descriptor_limit;
+    uint64_t cgroup_memory_limit; /* or UINT64_MAX */
+    char gpu_problem[512];        /* why it has no GPU, once it has been asked for one; or "" */
+} tpier_daemon_info;
+
+/* Reads the daemon's version, and what its machine allows it. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_connection_describe_daemon(tpier_connection *connection,
+                                                                       tpier_daemon_info *info);
+
+#define TPIER_SOCKET_PATH_SIZE 108
+
+/* Gives the path that a connection with this `socket` option, which may be NULL, would try. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_socket_resolve(const char *socket,
+                                                           char path[TPIER_SOCKET_PATH_SIZE]);
+
+/* Counts the GPUs that this process sees, or says why it has no CUDA. This initialises CUDA. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_device_count_gpus(int *count);
+
 /* ---- DLPack ------------------------------------------------------------------------------- */
 
 typedef struct tpier_import_options {

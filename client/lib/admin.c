@@ -1,6 +1,8 @@
 /* Requests about the daemon itself. */
 #include "client/lib/arguments.h"
 #include "client/lib/connection.h"
+#include "proto/endpoint.h"
+#include "util/text.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -95,6 +97,69 @@ tpier_status tpier_connection_list_gpus(tpier_connection *connection, tpier_gpu_
             break;
     }
     buffer_deinit(&entries);
+    return status;
+}
+
+static void copy_text(char *out, size_t room, struct span text)
+{
+    const char *bytes = (const char *)text.data;
+
+    snprintf(out, room, "%.*s", (int)text_valid_prefix(bytes, MIN(text.size, room - 1)), bytes);
+}
+
+static tpier_status take_description(tpier_connection *connection, const struct message *reply,
+                                     void *context)
+{
+    const struct msg_description *description = &reply->description;
+    tpier_daemon_info *info = context;
+
+    (void)connection;
+    copy_text(info->version, sizeof info->version, description->version);
+    copy_text(info->gpu_problem, sizeof info->gpu_problem, description->gpu_problem);
+    info->uid = description->uid;
+    info->huge_pages = description->huge_pages;
+    info->descriptor_limit = description->descriptor_limit;
+    info->cgroup_memory_limit = description->cgroup_memory_limit;
+    return TPIER_OK;
+}
+
+tpier_status tpier_connection_describe_daemon(tpier_connection *connection, tpier_daemon_info *info)
+{
+    REQUIRE(connection);
+    REQUIRE(info);
+    if (info->size < sizeof info->size)
+        return error_set(TPIER_ERR_INVALID, "set the `size` of tpier_daemon_info before the call");
+
+    tpier_daemon_info known = { .size = MIN(info->size, sizeof known) };
+    tpier_status status = connection_call(connection, &(struct message){ .type = MSG_DESCRIBE },
+                                          MSG_DESCRIPTION, take_description, &known);
+    if (!status)
+        memcpy(info, &known, known.size);
+    return status;
+}
+
+tpier_status tpier_socket_resolve(const char *socket, char path[TPIER_SOCKET_PATH_SIZE])
+{
+    struct endpoint endpoint;
+
+    _Static_assert(sizeof endpoint.address.sun_path == TPIER_SOCKET_PATH_SIZE, "paths must fit");
+    REQUIRE(path);
+
+    tpier_status status = endpoint_resolve(&endpoint, socket);
+    if (!status)
+        memcpy(path, endpoint.address.sun_path, TPIER_SOCKET_PATH_SIZE);
+    return status;
+}
+
+tpier_status tpier_device_count_gpus(int *count)
+{
+    int found = 0;
+
+    REQUIRE(count);
+
+    tpier_status status = gpu_count(&found);
+    if (!status)
+        *count = found;
     return status;
 }
 

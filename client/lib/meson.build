@@ -1,7 +1,8 @@
 tpier_whole = static_library(
   'tpier_whole',
   'admin.c', 'arguments.c', 'autostart.c', 'block.c', 'call.c', 'connection.c', 'copy.c',
-  'copy_on_write.c', 'dlpack.c', 'full_name.c', 'job.c', 'keys.c', 'ledger.c', 'local_copy.c',
+  'copy_on_write.c', 'dlpack.c', 'full_name.c', 'inspection.c',
+  'job.c', 'keys.c', 'ledger.c', 'local_copy.c',
   'local_engine.c', 'terms.c', 'windows.c',
   'names.c', 'process.c', 'reaper.c', 'record.c', 'remote_copy.c', 'span.c', 'tensor.c', 'views.c',
   'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c', 'trust.c',
