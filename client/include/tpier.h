@@ -74,7 +74,7 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_device_parse(const char *name, DLDev
 
 /*
  * Asks CUDA where an address lies, for memory that comes without a device: on a GPU, or else, if it
- * is page-locked, on kDLCPU. Any other address gives TPIER_ERR_INVALID. This initialises CUDA.
+ * is page-locked, on kDLCUDAHost. Any other address is TPIER_ERR_INVALID. This initialises CUDA.
  */
 TPIER_API TPIER_MUST_USE tpier_status tpier_device_locate(const void *address, DLDevice *device);
 

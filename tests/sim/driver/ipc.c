@@ -5,6 +5,8 @@
  */
 #include "tests/sim/driver/ipc.h"
 
+#include "tests/sim/driver/capture.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -121,11 +123,16 @@ CUresult sim_IpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle exported, uns
 
 CUresult sim_IpcCloseMemHandle(CUdeviceptr address)
 {
-    SIM_ENTER(NEEDS_NO_CAPTURE);
+    SIM_ENTER(NEEDS_SAFETY);
 
     struct allocation *import = allocation_starting_at(address, ALLOCATION_IMPORTED);
     if (!import)
         return CUDA_ERROR_INVALID_VALUE;
+
+    CUresult result =
+        import->opens > 1 ? CUDA_SUCCESS : capture_check_context_call(context_current());
+    if (result)
+        return result;
     if (--import->opens == 0)
         allocation_release(import);
     return CUDA_SUCCESS;
