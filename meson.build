@@ -53,6 +53,11 @@ endif
 
 have_systemd = cc.has_header('systemd/sd-daemon.h', required: get_option('systemd'))
 
+bridge_option = get_option('bridge').disable_auto_if(for_wheel)
+ucx = dependency('ucx', version: '>= 1.13', required: bridge_option)
+sodium = dependency('libsodium', required: bridge_option)
+have_bridge = ucx.found() and sodium.found()
+
 root_include = include_directories('.')
 internal_library = {'pic': true, 'gnu_symbol_visibility': 'hidden'}
 
@@ -76,3 +81,4 @@ if not get_option('tests').disabled()
 endif
 
 summary({'CUDA': have_cuda, 'systemd': have_systemd, 'Python': have_python}, bool_yn: true)
+summary('Bridge', have_bridge, bool_yn: true)

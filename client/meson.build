@@ -2,6 +2,9 @@ public_include = [include_directories('include'), status_include]
 
 subdir('lib')
 subdir('cli')
+if have_bridge
+  subdir('bridge')
+endif
 if have_python
   subdir('python')
 endif

@@ -9,7 +9,9 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -37,6 +39,19 @@ bool cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t d
     struct timespec at = { deadline / SECOND, deadline % SECOND };
 
     return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &at) == 0;
+}
+
+/* The variable is inherited through redirections, so it names the stream that it means. */
+bool fd_is_journal(int fd)
+{
+    const char *journal = getenv("JOURNAL_STREAM");
+    struct stat about;
+    char ours[48];
+
+    if (!journal || fstat(fd, &about) < 0)
+        return false;
+    snprintf(ours, sizeof ours, "%ju:%ju", (uintmax_t)about.st_dev, (uintmax_t)about.st_ino);
+    return strcmp(journal, ours) == 0;
 }
 
 void fd_close(int *fd)

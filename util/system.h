@@ -25,6 +25,9 @@ int64_t clock_deadline(int64_t now, int64_t timeout);
 /* Returns false if the deadline passed. */
 bool cond_wait_until(pthread_cond_t *condition, pthread_mutex_t *lock, int64_t deadline);
 
+/* Whether what is written to it goes to systemd's journal. */
+bool fd_is_journal(int fd);
+
 /* Closes `*fd` unless it is negative, and sets it to -1. Keeps errno. */
 void fd_close(int *fd);
 

@@ -1,0 +1,320 @@
+/*
+ * The receiving end of a forwarded channel: a sender, open from a stream's first record to its end.
+ *
+ * Only an END from the source closes it cleanly, and only if nothing was lost on the way.
+ */
+#include "log.h"
+#include "payload.h"
+#include "route.h"
+#include "util/system.h"
+
+#include <inttypes.h>
+
+#define FIRST_PAUSE (10 * MILLISECOND)
+#define LONGEST_PAUSE SECOND
+
+struct sink {
+    uint64_t stream;
+    uint64_t next; /* the number of the first item that has not been dealt with */
+    uint64_t acknowledged;
+    tpier_sender *sender;
+    uint64_t losses; /* since the last end */
+
+    /* What a source had claimed when it was killed shows only as a gap in the channel's sequence.
+     */
+    uint64_t next_sequence; /* 0 before any record */
+    bool expects_gap;
+
+    struct staging staging;
+    struct buffer storage;
+};
+
+static tpier_status open_sender(struct flow *flow)
+{
+    struct sink *sink = flow->state;
+
+    if (sink->sender)
+        return TPIER_OK;
+    return flow_connect(flow)
+               ?: adopt(tpier_sender_open(flow->connection, flow->name, NULL, &sink->sender));
+}
+
+/* `failure` is NULL for a clean end. */
+static void close_sender(struct sink *sink, const char *failure)
+{
+    tpier_sender_close(sink->sender, failure);
+    tpier_sender_release(sink->sender);
+    sink->sender = NULL;
+}
+
+/* After the channel was deleted, or its daemon has gone, the next record starts afresh. */
+static tpier_status check_sender(struct flow *flow, tpier_status status)
+{
+    if (status == TPIER_ERR_CLOSED || status == TPIER_ERR_CONNECTION) {
+        close_sender(flow->state, error_message());
+        flow_disconnect(flow);
+    }
+    return status;
+}
+
+static void count_losses(struct flow *flow, uint64_t count, const char *how, const char *why)
+{
+    struct sink *sink = flow->state;
+
+    flow_report_losses(flow, count, how, why);
+    if (__builtin_add_overflow(sink->losses, count, &sink->losses))
+        sink->losses = UINT64_MAX;
+}
+
+static void abandon_stream(struct flow *flow, const char *why)
+{
+    struct sink *sink = flow->state;
+
+    if (!sink->sender)
+        return;
+    error_describe("the stream from %s was cut short: %s", flow->peer.name.text, why);
+    log_error("%s: failing the stream: %s", flow->title, why);
+    close_sender(sink, error_message());
+}
+
+static tpier_status handle_resume(struct flow *flow, uint64_t stream)
+{
+    struct sink *sink = flow->state;
+    const bool known = stream == sink->stream;
+
+    if (!known) {
+        abandon_stream(flow, "the bridge there has restarted");
+        sink->stream = stream;
+        sink->next = 0;
+        sink->expects_gap = sink->next_sequence;
+    }
+    sink->acknowledged = sink->next;
+    return pipe_write_message(flow->pipe,
+                              &(struct message){ MSG_POSITION, .position = { known, sink->next } });
+}
+
+static tpier_status reserve(struct flow *flow, const tpier_tensor_spec *specs, size_t count,
+                            DLDevice device, tpier_tensor **tensors)
+{
+    const struct sink *sink = flow->state;
+
+    return adopt(tpier_sender_reserve(sink->sender, specs, count,
+                                      TPIER_OPTIONS(tpier_reserve_options, .device = device),
+                                      FIRST_PAUSE, tensors));
+}
+
+static bool could_ever_fit(struct flow *flow, const struct contents *contents)
+{
+    tpier_stats stats = { .size = sizeof stats };
+    uint64_t on_host = 0;
+
+    for (size_t i = 0; i < contents->n_tensors; i++)
+        on_host += contents->devices[i].device_type == kDLCPU ? contents->sizes[i] : 0;
+    return tpier_connection_stats(flow->connection, &stats) != TPIER_OK ||
+           on_host < stats.host_bytes_limit;
+}
+
+/*
+ * A full store holds the channel up, and loses nothing. A timeout says that it is the channel's own
+ * records that are in the way, which is mere backpressure.
+ */
+static tpier_status find_room(struct flow *flow, struct contents *contents)
+{
+    bool has_complained = false;
+    bool has_reopened = false;
+
+    for (int64_t pause = FIRST_PAUSE;;) {
+        tpier_status status =
+            check_sender(flow, open_sender(flow) ?: payload_allocate(flow, contents, reserve));
+
+        if (status == TPIER_ERR_CLOSED && !has_reopened) {
+            has_reopened = true;
+            continue;
+        }
+        if (status != TPIER_ERR_TIMEOUT &&
+            (status != TPIER_ERR_FULL || !could_ever_fit(flow, contents)))
+            return status;
+        if (status == TPIER_ERR_FULL && !has_complained) {
+            has_complained = true;
+            log_error("%s: waiting for room: %s", flow->title, error_message());
+            (void)!pipe_write_message(
+                flow->pipe, &(struct message){ MSG_STALLED, .stalled = { error_message() } });
+        }
+        pause = status == TPIER_ERR_FULL ? MIN(2 * pause, LONGEST_PAUSE) : 0;
+        if (pipe_pause(flow->pipe, pause))
+            return TPIER_ERR_INTERRUPTED;
+        pause = MAX(pause, FIRST_PAUSE);
+    }
+}
+
+static tpier_status acknowledge(struct flow *flow)
+{
+    struct sink *sink = flow->state;
+
+    if (sink->acknowledged == sink->next)
+        return TPIER_OK;
+    sink->acknowledged = sink->next;
+    return pipe_write_message(flow->pipe, &(struct message){ MSG_ACK, .ack = { sink->next } })
+               ?: pipe_flush(flow->pipe);
+}
+
+/* What has been delivered is acknowledged before any long wait, so that it is not left in doubt. */
+static tpier_status deliver(struct flow *flow, struct contents *contents, const char *route)
+{
+    const struct sink *sink = flow->state;
+    const tpier_send_options options = { .size = sizeof options,
+                                         .meta = contents->meta,
+                                         .n_meta = contents->n_meta + 1 };
+
+    contents->meta[contents->n_meta] = (tpier_meta){ TPIER_META_ROUTE, route };
+
+    tpier_status status =
+        tpier_sender_send(sink->sender, contents->tensors, contents->n_tensors, &options, 0);
+    if (status == TPIER_ERR_TIMEOUT)
+        status = acknowledge(flow)
+                     ? TPIER_ERR_INTERRUPTED
+                     : tpier_sender_send(sink->sender, contents->tensors, contents->n_tensors,
+                                         &options, TPIER_FOREVER);
+    return check_sender(flow, adopt(status));
+}
+
+static tpier_status take_record(struct flow *flow, struct contents *contents, const char *route)
+{
+    struct sink *sink = flow->state;
+    struct error refusal;
+    tpier_status status = contents->total_size > WIRE_MAX_INLINE ? acknowledge(flow) : TPIER_OK;
+
+    refusal.status = TPIER_OK;
+    if (!status)
+        error_save(&refusal, find_room(flow, contents));
+    if (!status && !ends_link(refusal.status))
+        status = payload_receive(flow, &sink->staging, contents, &refusal);
+    if (!status && !refusal.status)
+        error_save(&refusal, deliver(flow, contents, route));
+    if (status || !refusal.status || ends_link(refusal.status))
+        return status ? status : error_restore(&refusal);
+
+    count_losses(flow, 1, "lost", refusal.message);
+    (void)!pipe_write_message(flow->pipe,
+                              &(struct message){ MSG_REFUSED, .refused = { refusal.message } });
+    return TPIER_OK;
+}
+
+static tpier_status handle_record(struct flow *flow, const struct msg_record *record)
+{
+    struct sink *sink = flow->state;
+    struct contents contents;
+    struct route route;
+
+    if (!route_parse(record->route, &route) || !route_came_from(&route, flow->peer.site))
+        return error_set(TPIER_ERR_PROTOCOL, "the peer sent a record with a false route");
+
+    /* A sequence that has fallen is that of a new channel. */
+    if (sink->expects_gap)
+        count_losses(flow,
+                     record->sequence -
+                         (record->sequence < sink->next_sequence ? 0 : sink->next_sequence),
+                     "lost", "the bridge there was away");
+    sink->expects_gap = false;
+    sink->next_sequence = record->sequence;
+
+    tpier_status status =
+        contents_decode(record->contents, &contents) ?: take_record(flow, &contents, record->route);
+    sink->next_sequence += !status;
+    payload_release(&contents);
+    contents_deinit(&contents);
+    return status;
+}
+
+static tpier_status handle_end(struct flow *flow, const char *failure)
+{
+    struct sink *sink = flow->state;
+    tpier_status status = check_sender(flow, open_sender(flow));
+
+    if (status)
+        return status;
+    if (sink->losses)
+        error_describe("up to %" PRIu64 " of the records from %s were lost%s%s", sink->losses,
+                       flow->peer.name.text, *failure ? ", and there " : "", failure);
+    else
+        error_describe("on %s, %s", flow->peer.name.text, failure);
+    close_sender(sink, sink->losses || *failure ? error_message() : NULL);
+    sink->losses = 0;
+    return TPIER_OK;
+}
+
+static tpier_status handle_item(struct flow *flow, const struct message *message, uint64_t number)
+{
+    struct sink *sink = flow->state;
+    tpier_status status = TPIER_OK;
+
+    if (number < sink->next || number == UINT64_MAX)
+        return error_unexpected(message);
+    if (message->type == MSG_RECORD)
+        status = handle_record(flow, &message->record);
+    else if (message->type == MSG_END)
+        status = handle_end(flow, message->end.failure);
+    if (!status)
+        sink->next = number + 1;
+    return status;
+}
+
+static tpier_status handle(struct flow *flow, const struct message *message)
+{
+    switch (message->type) {
+    case MSG_RECORD:
+        return handle_item(flow, message, message->record.number);
+    case MSG_END:
+        return handle_item(flow, message, message->end.number);
+    case MSG_SKIP:
+        return handle_item(flow, message, message->skip.number);
+    case MSG_LOST:
+        count_losses(flow, message->lost.count, "may have been lost", "the source says so");
+        return TPIER_OK;
+    default:
+        return error_unexpected(message);
+    }
+}
+
+static tpier_status read_next(struct flow *flow, struct message *message)
+{
+    struct sink *sink = flow->state;
+
+    return pipe_await_input(flow->pipe, NEVER)
+               ?: pipe_read_message(flow->pipe, &sink->storage, message);
+}
+
+static void run(struct flow *flow)
+{
+    struct sink *sink = flow->state;
+    struct message message;
+    tpier_status status = read_next(flow, &message);
+
+    if (!status)
+        status = message.type == MSG_RESUME ? handle_resume(flow, message.resume.stream)
+                                            : error_unexpected(&message);
+
+    const bool has_resumed = !status;
+    while (!status)
+        status = (pipe_has_input(flow->pipe) ? TPIER_OK : acknowledge(flow))
+                     ?: read_next(flow, &message)
+                     ?: handle(flow, &message);
+
+    /* A bridge that is stopping says exactly how far it came, so that nothing is left in doubt. */
+    if (has_resumed && status == TPIER_ERR_INTERRUPTED && pipe_is_dismissed(flow->pipe))
+        status = acknowledge(flow)
+                     ?: pipe_write_message(flow->pipe, &(struct message){ MSG_PARTING })
+                     ?: pipe_drain(flow->pipe)
+                     ?: status;
+    flow_end_pipe(flow, status);
+    staging_deinit(&sink->staging, flow->pipe);
+    buffer_deinit(&sink->storage);
+}
+
+const struct flow_ops channel_sink = {
+    .noun = "channel",
+    .direction = "from",
+    .state_size = sizeof(struct sink),
+    .run = run,
+    .give_up = abandon_stream,
+};

@@ -1,0 +1,416 @@
+/*
+ * The sending end of a forwarded channel: a receiver, in a group of its own for each peer.
+ *
+ * It keeps what it has claimed until the sink acknowledges it, and takes no more than a small
+ * window ahead, which is the backpressure. After a cut link, the sink says where to resume. A sink
+ * that has forgotten cannot, and what it may have delivered is then counted as lost rather than
+ * repeated.
+ */
+#include "log.h"
+#include "payload.h"
+#include "route.h"
+
+#include <inttypes.h>
+#include <sodium.h>
+#include <stdio.h>
+
+/* Two records are always allowed, so that one travels while the other is delivered. */
+#define WINDOW_BYTES (8 * MIB)
+
+enum {
+    WINDOW = 16
+};
+
+/* A record, or the end of a stream. */
+struct item {
+    tpier_record *record;
+    char *failure; /* of an end, if it was not clean */
+    bool is_void;  /* it was a record, and has been counted as lost */
+    uint64_t size;
+    bool may_be_delivered;
+    unsigned open;
+};
+
+struct source {
+    uint64_t stream; /* random: the sink knows this flow by it */
+    struct item items[WINDOW];
+    uint64_t n_claimed;
+    uint64_t n_sent; /* on this link */
+    uint64_t n_acknowledged;
+    uint64_t unannounced_losses;
+    bool sink_has_parted; /* and delivered nothing but what it acknowledged */
+
+    tpier_receiver *receiver;
+    tpier_receiver *lookout; /* waits for more senders, once the receiver has seen the end */
+    uint32_t senders_gone;
+    bool has_forwarded; /* since the last end */
+    bool has_skipped;
+    bool last_was_empty;
+
+    struct staging staging;
+    struct buffer contents;
+    struct buffer answer;
+};
+
+static struct item *item_at(struct source *source, uint64_t number)
+{
+    return &source->items[number % WINDOW];
+}
+
+static void item_clear(struct item *item)
+{
+    tpier_record_release(item->record);
+    free(item->failure);
+    *item = (struct item){ 0 };
+}
+
+static void make_void(struct source *source, struct item *item)
+{
+    item_clear(item);
+    item->is_void = true;
+    source->unannounced_losses++;
+}
+
+static tpier_status open_receiver(struct flow *flow, uint32_t senders, tpier_receiver **receiver)
+{
+    char group[32];
+
+    snprintf(group, sizeof group, "bridge-%016" PRIx64, flow->peer.site);
+    return adopt(tpier_receiver_open(
+        flow->connection, flow->name,
+        TPIER_OPTIONS(tpier_receiver_options, .group = group, .expect_senders = senders),
+        receiver));
+}
+
+static void close_lookout(struct source *source)
+{
+    tpier_receiver_release(source->lookout);
+    source->lookout = NULL;
+}
+
+static void leave_channel(struct flow *flow)
+{
+    struct source *source = flow->state;
+
+    close_lookout(source);
+    tpier_receiver_release(source->receiver);
+    source->receiver = NULL;
+    source->senders_gone = 0;
+    flow_disconnect(flow);
+}
+
+static void add_record(struct flow *flow, tpier_record *record)
+{
+    struct source *source = flow->state;
+    struct route route;
+
+    route_parse(tpier_record_describe(record)->route, &route);
+    if (route_passed(&route, flow->peer.site)) {
+        source->has_skipped = true;
+        tpier_record_release(record);
+    } else {
+        source->has_forwarded = true;
+        item_at(source, source->n_claimed++)->record = record;
+    }
+}
+
+/*
+ * An end has no route. To keep one from circling between bridges that face each other, it goes no
+ * further if its stream had only echoes, nor if that and the stream before were both empty.
+ */
+static tpier_status add_end(struct source *source, const char *failure)
+{
+    const bool is_news = source->has_forwarded || (!source->has_skipped && !source->last_was_empty);
+    char *copy = NULL;
+
+    if (is_news && failure && !(copy = strdup(failure)))
+        return error_no_memory();
+    if (is_news)
+        item_at(source, source->n_claimed++)->failure = copy;
+    source->last_was_empty = !source->has_forwarded;
+    source->has_forwarded = source->has_skipped = false;
+    return TPIER_OK;
+}
+
+static bool is_end(tpier_status status)
+{
+    return status == TPIER_ERR_END || status == TPIER_ERR_PEER_DIED;
+}
+
+/*
+ * A receiver at the end of a stream does not wait, and closing it could take the channel from under
+ * a sender that is just starting. So another, which expects one sender more, waits in its place.
+ */
+static tpier_status post_lookout(struct flow *flow, tpier_record **record)
+{
+    struct source *source = flow->state;
+    tpier_status status;
+
+    do {
+        close_lookout(source);
+        status = open_receiver(flow, ++source->senders_gone + 1, &source->lookout)
+                     ?: adopt(tpier_receiver_recv(source->lookout, 0, record));
+    } while (is_end(status));
+    return status;
+}
+
+static tpier_status receive(struct flow *flow, int64_t timeout, tpier_record **record)
+{
+    struct source *source = flow->state;
+    tpier_status status = TPIER_ERR_END;
+
+    if (source->lookout)
+        status = adopt(tpier_receiver_recv(source->lookout, timeout, record));
+    if (is_end(status)) {
+        close_lookout(source);
+        status = adopt(tpier_receiver_recv(source->receiver, timeout, record));
+    }
+    if (is_end(status))
+        status = add_end(source, status == TPIER_ERR_END ? NULL : error_message())
+                     ?: post_lookout(flow, record);
+    if (!status)
+        close_lookout(source);
+    return status;
+}
+
+/* It was deleted, or has gone with its daemon. The next claim opens another. */
+static tpier_status lose_channel(struct flow *flow, tpier_status cause)
+{
+    struct source *source = flow->state;
+    tpier_status status = TPIER_OK;
+
+    log_warning("%s: %s", flow->title, error_message());
+    if (source->has_forwarded)
+        status = add_end(source, error_message());
+    leave_channel(flow);
+    return status || ends_link(cause) ? status : cause;
+}
+
+/* Adds at most two items: an end, and the first record after it. */
+static tpier_status claim(struct flow *flow, int64_t timeout)
+{
+    struct source *source = flow->state;
+    tpier_record *record = NULL;
+    tpier_status status = source->receiver
+                              ? TPIER_OK
+                              : flow_connect(flow) ?: open_receiver(flow, 1, &source->receiver);
+
+    if (status) {
+        leave_channel(flow);
+        return status;
+    }
+    status = receive(flow, timeout, &record);
+    if (!status) {
+        add_record(flow, record);
+    } else if (status == TPIER_ERR_DAMAGED) {
+        flow_report_losses(flow, 1, "lost", error_message());
+        source->unannounced_losses++;
+    } else if (status != TPIER_ERR_TIMEOUT && status != TPIER_ERR_INTERRUPTED) {
+        return lose_channel(flow, status);
+    }
+    return TPIER_OK;
+}
+
+static tpier_status send_record(struct flow *flow, uint64_t number, struct item *item)
+{
+    struct source *source = flow->state;
+    const tpier_record_info *info = tpier_record_describe(item->record);
+    struct route route;
+
+    route_parse(info->route, &route);
+    if (route_extend(&route, flow->settings->site) ||
+        payload_describe(info, &source->contents, &item->size)) {
+        flow_report_losses(flow, 1, "lost", error_message());
+        make_void(source, item);
+        source->n_sent = number;
+        return TPIER_OK;
+    }
+
+    const struct route_text text = route_format(&route);
+    const struct message message = { MSG_RECORD, .record = { number, info->sequence, text.text,
+                                                             buffer_span(&source->contents) } };
+    tpier_status status = pipe_write_message(flow->pipe, &message)
+                              ?: payload_send(flow, &source->staging, info, &item->open);
+    item->may_be_delivered |= !status;
+    return status;
+}
+
+static tpier_status send_item(struct flow *flow, uint64_t number)
+{
+    struct item *item = item_at(flow->state, number);
+
+    if (item->record)
+        return send_record(flow, number, item);
+    if (item->is_void)
+        return pipe_write_message(flow->pipe, &(struct message){ MSG_SKIP, .skip = { number } });
+    return pipe_write_message(flow->pipe,
+                              &(struct message){ MSG_END, .end = { number, item->failure ?: "" } });
+}
+
+static tpier_status acknowledge(struct flow *flow, uint64_t next, uint64_t most)
+{
+    struct source *source = flow->state;
+
+    if (next > most)
+        return error_set(TPIER_ERR_PROTOCOL, "the peer acknowledged what was never sent");
+    while (source->n_acknowledged < next) {
+        struct item *item = item_at(source, source->n_acknowledged++);
+
+        (void)!pipe_await(flow->pipe, &item->open);
+        item_clear(item);
+    }
+    return TPIER_OK;
+}
+
+static tpier_status read_answer(struct flow *flow)
+{
+    struct source *source = flow->state;
+    struct message answer;
+    tpier_status status = pipe_read_message(flow->pipe, &source->answer, &answer);
+
+    if (status)
+        return status;
+    switch (answer.type) {
+    case MSG_ACK:
+        return acknowledge(flow, answer.ack.next, source->n_sent);
+    case MSG_STALLED:
+        log_error("%s: waiting for the peer to find room: %s", flow->title, answer.stalled.reason);
+        return TPIER_OK;
+    case MSG_REFUSED:
+        flow_report_losses(flow, 1, "lost", answer.refused.reason);
+        return TPIER_OK;
+    case MSG_PARTING:
+        source->sink_has_parted = true;
+        return TPIER_OK;
+    default:
+        return error_unexpected(&answer);
+    }
+}
+
+/* Without a position, drops what the sink that has gone may have delivered. */
+static void write_off(struct flow *flow)
+{
+    struct source *source = flow->state;
+    uint64_t count = 0;
+
+    for (uint64_t number = source->n_acknowledged; number < source->n_claimed; number++) {
+        struct item *item = item_at(source, number);
+
+        if (item->record && item->may_be_delivered) {
+            make_void(source, item);
+            count++;
+        }
+    }
+    flow_report_losses(flow, count, "may have been lost", "the bridge there has restarted");
+}
+
+static tpier_status resume(struct flow *flow)
+{
+    struct source *source = flow->state;
+    struct message answer;
+
+    while (!source->stream)
+        randombytes_buf(&source->stream, sizeof source->stream);
+
+    tpier_status status =
+        pipe_write_message(flow->pipe,
+                           &(struct message){ MSG_RESUME, .resume = { source->stream } })
+            ?: pipe_read_message(flow->pipe, &source->answer, &answer);
+    if (status)
+        return status;
+    if (answer.type != MSG_POSITION)
+        return error_unexpected(&answer);
+    if (answer.position.known)
+        status = acknowledge(flow, answer.position.next, source->n_claimed);
+    else
+        write_off(flow);
+    for (size_t i = 0; i < WINDOW; i++)
+        source->items[i].may_be_delivered = false;
+    source->n_sent = source->n_acknowledged;
+    return status;
+}
+
+static bool has_room(struct source *source)
+{
+    const uint64_t count = source->n_claimed - source->n_acknowledged;
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < WINDOW; i++)
+        bytes += MIN(source->items[i].size, WINDOW_BYTES);
+    return count < 2 || (count + 2 <= WINDOW && bytes < WINDOW_BYTES);
+}
+
+static tpier_status step(struct flow *flow)
+{
+    struct source *source = flow->state;
+    const uint64_t claimed = source->n_claimed;
+    const bool is_idle = claimed == source->n_acknowledged;
+    tpier_status status = TPIER_OK;
+
+    if (source->unannounced_losses) {
+        status = pipe_write_message(
+            flow->pipe, &(struct message){ MSG_LOST, .lost = { source->unannounced_losses } });
+        source->unannounced_losses = 0;
+        return status;
+    }
+    if (pipe_has_input(flow->pipe))
+        return read_answer(flow);
+    if (source->n_sent < claimed)
+        return send_item(flow, source->n_sent++);
+    if (pipe_is_ending(flow->pipe))
+        return is_idle ? error_set(TPIER_ERR_INTERRUPTED, "the link is ending") : read_answer(flow);
+
+    /* While records are in flight, those that come meanwhile gather until the next answer. */
+    if (is_idle)
+        return pipe_flush(flow->pipe) ?: claim(flow, TPIER_FOREVER);
+    if (has_room(source))
+        status = claim(flow, 0);
+    return status || source->n_claimed > claimed ? status : read_answer(flow);
+}
+
+static void run(struct flow *flow)
+{
+    struct source *source = flow->state;
+    tpier_status status = resume(flow);
+    const bool has_resumed = !status;
+
+    source->sink_has_parted = false;
+    while (!status)
+        status = step(flow);
+    flow_end_pipe(flow, status);
+
+    /* Each answer that did arrive is one record less in doubt. */
+    while (has_resumed && pipe_has_input(flow->pipe) && read_answer(flow) == TPIER_OK)
+        continue;
+    for (size_t i = 0; i < WINDOW; i++) {
+        (void)!pipe_await(flow->pipe, &source->items[i].open);
+        source->items[i].open = 0;
+        source->items[i].may_be_delivered &= !source->sink_has_parted;
+    }
+    staging_deinit(&source->staging, flow->pipe);
+    buffer_deinit(&source->contents);
+    buffer_deinit(&source->answer);
+}
+
+static void give_up(struct flow *flow, const char *why)
+{
+    struct source *source = flow->state;
+    uint64_t count = 0;
+
+    for (size_t i = 0; i < WINDOW; i++) {
+        count += source->items[i].record != NULL;
+        item_clear(&source->items[i]);
+    }
+    flow_report_losses(flow, count, "may have been lost", why);
+    leave_channel(flow);
+    *source = (struct source){ 0 };
+}
+
+const struct flow_ops channel_source = {
+    .noun = "channel",
+    .direction = "to",
+    .is_source = true,
+    .state_size = sizeof(struct source),
+    .run = run,
+    .give_up = give_up,
+};

@@ -1,0 +1,69 @@
+#include "commands.h"
+#include "link.h"
+#include "log.h"
+#include "net.h"
+#include "util/system.h"
+
+#include <sodium.h>
+
+#define FIRST_PAUSE (100 * MILLISECOND)
+#define LONGEST_PAUSE (5 * SECOND)
+
+static tpier_status prove(const struct settings *settings, int socket, int stop_fd)
+{
+    const int64_t deadline = clock_now() + HANDSHAKE_TIMEOUT;
+    struct handshake handshake;
+    tpier_status status = net_begin_handshake(socket, &handshake, &settings->token, false);
+
+    while (!status && !handshake.is_done)
+        status = net_await(socket, POLLIN, stop_fd, deadline)
+                     ?: net_continue_handshake(socket, &handshake);
+    return status;
+}
+
+/* From half of `most` up, so that the clients of a server that restarts do not return as one. */
+static tpier_status pause_for(int64_t most, int stop_fd)
+{
+    const int64_t duration = most / 2 + most / 2000 * randombytes_uniform(1000);
+
+    return net_await(-1, 0, stop_fd, clock_now() + duration);
+}
+
+/*
+ * A wrong token or version is taken for a mistake in the command only until the first handshake.
+ * After that it may be a server in the middle of an upgrade, or whoever else has its port.
+ */
+tpier_status run_client(const struct settings *settings, int stop_fd)
+{
+    struct error reported = { .status = TPIER_OK };
+    bool has_met = false;
+
+    for (int64_t pause = FIRST_PAUSE;; pause = MIN(2 * pause, LONGEST_PAUSE)) {
+        int socket = -1;
+        tpier_status status =
+            net_connect(settings->address, stop_fd, &socket) ?: prove(settings, socket, stop_fd);
+        const bool is_proved = !status;
+        const int64_t proved_at = clock_now();
+
+        if (is_proved)
+            status = link_run(settings, socket, stop_fd);
+        fd_close(&socket);
+        if (status == TPIER_ERR_INTERRUPTED)
+            return TPIER_OK;
+        if (!has_met &&
+            (is_proved ? status == TPIER_ERR_INVALID
+                       : status == TPIER_ERR_PERMISSION || status == TPIER_ERR_UNSUPPORTED))
+            return error_prefix(status, "cannot link with %s", settings->address);
+        has_met |= is_proved;
+
+        if (is_proved || strcmp(reported.message, error_message()) != 0)
+            log_warning(is_proved ? "the link with %s is down: %s" : "cannot reach %s yet: %s",
+                        settings->address, error_message());
+        reported.status = TPIER_OK;
+        error_save(&reported, status);
+        if (clock_now() - proved_at > pause)
+            pause = FIRST_PAUSE;
+        if (pause_for(pause, stop_fd) == TPIER_ERR_INTERRUPTED)
+            return TPIER_OK;
+    }
+}

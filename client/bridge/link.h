@@ -1,0 +1,15 @@
+/*
+ * A link: all that passes between two bridges from their handshake until they lose each other.
+ *
+ * The socket of the handshake stays, for introductions, heartbeats and a goodbye. There they never
+ * wait behind a tensor, however slow the network is.
+ */
+#pragma once
+
+#include "settings.h"
+
+/*
+ * Runs a link on an authenticated socket, which stays the caller's. It returns why that has ended:
+ * TPIER_ERR_INTERRUPTED if `stop_fd` became ready, and TPIER_ERR_INVALID if it can never work.
+ */
+MUST_USE tpier_status link_run(const struct settings *settings, int socket, int stop_fd);

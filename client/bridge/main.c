@@ -1,0 +1,98 @@
+/* tpier-bridge: keys and channels between hosts. It uses libtpier through the public header alone.
+ */
+#include "commands.h"
+#include "fabric.h"
+#include "flow.h"
+#include "log.h"
+#include "util/system.h"
+
+#include <signal.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <sys/eventfd.h>
+
+/* For records in flight to be acknowledged, once the bridge is told to stop. */
+#define GRACE (3 * SECOND)
+
+enum exit_status {
+    STATUS_DONE,
+    STATUS_FAILED,
+    STATUS_WRONG_USAGE
+};
+
+struct stopper {
+    sigset_t signals;
+    int stop_fd;
+};
+
+static void *await_signal(void *context)
+{
+    const struct stopper *stopper = context;
+    int number;
+
+    sigwait(&stopper->signals, &number);
+    flows_dismiss(clock_now() + GRACE);
+    eventfd_write(stopper->stop_fd, 1);
+    return NULL;
+}
+
+static tpier_status run_until_stopped(const struct settings *settings)
+{
+    struct stopper stopper = { .stop_fd = eventfd(0, EFD_CLOEXEC) };
+    pthread_t thread;
+
+    sigemptyset(&stopper.signals);
+    sigaddset(&stopper.signals, SIGINT);
+    sigaddset(&stopper.signals, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &stopper.signals, NULL);
+
+    tpier_status status = stopper.stop_fd < 0
+                              ? error_set_errno(TPIER_ERR_SYSTEM, "cannot make an eventfd")
+                              : thread_start(&thread, await_signal, &stopper);
+    if (!status) {
+        status = (settings->serves ? run_server : run_client)(settings, stopper.stop_fd);
+        if (status)
+            pthread_kill(thread, SIGINT);
+        pthread_join(thread, NULL);
+        flows_join();
+    }
+    fd_close(&stopper.stop_fd);
+    return status;
+}
+
+/* The connection shows at once that there is a daemon, and keeps one that it started alive. */
+static tpier_status run(struct settings *settings)
+{
+    const tpier_connection_options options = { .size = sizeof options, .socket = settings->socket };
+    tpier_connection *connection;
+
+    if (sodium_init() < 0)
+        return error_set(TPIER_ERR_SYSTEM, "cannot start libsodium");
+
+    tpier_status status =
+        settings_read_token(settings) ?: adopt(tpier_connection_open(&options, &connection));
+    if (status)
+        return status;
+    settings_name_site(settings, tpier_connection_socket(connection));
+    fabric_setup();
+    status = run_until_stopped(settings);
+    tpier_connection_release(connection);
+    return status;
+}
+
+int main(int argc, char **argv)
+{
+    static struct settings settings;
+
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGHUP, SIG_DFL); /* UCX takes it, to turn on its tracing */
+
+    const enum parsed parsed = settings_parse(&settings, argc, argv);
+    if (parsed == PARSED_DONE || (parsed == PARSED_RUN && run(&settings) == TPIER_OK))
+        return STATUS_DONE;
+    log_error("%s", error_message());
+    if (parsed == PARSED_RUN)
+        return STATUS_FAILED;
+    fputs("Try 'tpier-bridge --help'.\n", stderr);
+    return STATUS_WRONG_USAGE;
+}

@@ -1,0 +1,320 @@
+#include "payload.h"
+
+#include "log.h"
+
+#define HOST ((DLDevice){ kDLCPU, 0 })
+#define BYTES ((DLDataType){ kDLUInt, 8, 1 })
+
+/* One tensor on its way. */
+struct passage {
+    struct flow *flow;
+    struct staging *staging;
+    struct error *spoilt;
+    bool is_bulk;
+    uint64_t left;
+};
+
+static struct passage passage_begin(struct flow *flow, struct staging *staging,
+                                    struct error *spoilt, uint64_t size)
+{
+    return (struct passage){ flow, staging, spoilt, size > WIRE_MAX_INLINE, size };
+}
+
+/* Notes a failure of the library's, after which the passage goes on without touching tensors. */
+static bool succeeded(struct passage *passage, tpier_status status)
+{
+    error_save(passage->spoilt, adopt(status));
+    return !status;
+}
+
+static bool goes_straight(const struct passage *passage, const tpier_tensor_info *info)
+{
+    const struct flow *flow = passage->flow;
+
+    return info->contiguous &&
+           (info->device_type != kDLCUDA ||
+            (passage->is_bulk && pipe_has_cuda(flow->pipe) && !flow->settings->stage_gpu));
+}
+
+static tpier_status wrap(void *data, DLDevice device, DLDataType dtype, int ndim,
+                         const int64_t *shape, tpier_tensor **tensor)
+{
+    return tpier_tensor_import(&(DLTensor){ data, device, ndim, dtype, (int64_t *)shape }, NULL,
+                               tensor);
+}
+
+/* Some of the bytes of a contiguous tensor, which even a packed dtype has. */
+static tpier_status view_bytes(const tpier_tensor *tensor, uint64_t offset, uint64_t size,
+                               tpier_tensor **view)
+{
+    void *data;
+
+    return tpier_tensor_data(tensor, &data)
+               ?: wrap((uint8_t *)data + offset, tpier_tensor_device(tensor), BYTES, 1,
+                       &(int64_t){ (int64_t)size }, view);
+}
+
+static tpier_status staging_take(struct staging *staging, struct pipe *pipe, uint8_t **piece,
+                                 unsigned **open)
+{
+    const unsigned turn = staging->turn ^= 1;
+
+    if (!staging->pieces[turn] && !(staging->pieces[turn] = calloc(1, WIRE_MAX_BULK)))
+        return pipe_fail(pipe, error_no_memory());
+    *piece = staging->pieces[turn];
+    *open = &staging->open[turn];
+    return pipe_await(pipe, *open);
+}
+
+void staging_deinit(struct staging *staging, struct pipe *pipe)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(staging->pieces); i++) {
+        (void)!pipe_await(pipe, &staging->open[i]);
+        free(staging->pieces[i]);
+    }
+    *staging = (struct staging){ 0 };
+}
+
+tpier_status payload_describe(const tpier_record_info *record, struct buffer *contents,
+                              uint64_t *size)
+{
+    *size = contents->size = 0;
+    contents_put_begin(contents, record->n_tensors, record->meta, record->n_meta);
+    for (size_t i = 0; i < record->n_tensors; i++) {
+        const tpier_tensor *tensor = record->tensors[i].tensor;
+        const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+        DLDevice device = tpier_tensor_device(tensor);
+
+        device.device_id = MAX(device.device_id, 0);
+        contents_put_tensor(contents, record->tensors[i].name,
+                            &(tpier_tensor_spec){ info->dtype, info->ndim, info->shape }, device);
+        if (__builtin_add_overflow(*size, info->nbytes, size) || *size > INT64_MAX)
+            return error_set(TPIER_ERR_LIMIT, "its size overflows");
+    }
+    if (!contents->failed)
+        return TPIER_OK;
+    buffer_deinit(contents);
+    return error_no_memory();
+}
+
+static tpier_status send_bytes(struct passage *passage, const void *data, uint64_t size,
+                               bool on_gpu, unsigned *open)
+{
+    struct pipe *pipe = passage->flow->pipe;
+
+    passage->left -= size;
+    return passage->is_bulk ? pipe_write_bulk(pipe, data, size, on_gpu, open)
+                            : pipe_write(pipe, data, size);
+}
+
+/* A view of at most a piece. NULL sends `size` bytes of no meaning, to keep the pipe in step. */
+static tpier_status send_staged(struct passage *passage, const tpier_tensor *view, uint64_t size)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(view);
+    tpier_tensor *packed = NULL;
+    uint8_t *piece;
+    unsigned *open;
+    tpier_status status = staging_take(passage->staging, passage->flow->pipe, &piece, &open);
+
+    if (status)
+        return status;
+    if (view)
+        succeeded(passage, wrap(piece, HOST, info->dtype, info->ndim, info->shape, &packed)
+                               ?: tpier_tensor_copy(packed, view, NULL));
+    tpier_tensor_release(packed);
+    return send_bytes(passage, piece, size, false, open);
+}
+
+static tpier_status send_contiguous(struct passage *passage, const tpier_tensor *tensor)
+{
+    tpier_status status = TPIER_OK;
+
+    for (uint64_t offset = 0; passage->left && !status; offset += WIRE_MAX_BULK) {
+        const uint64_t size = MIN(passage->left, WIRE_MAX_BULK);
+        tpier_tensor *view = NULL;
+
+        if (!passage->spoilt->status)
+            succeeded(passage, view_bytes(tensor, offset, size, &view));
+        status = send_staged(passage, view, size);
+        tpier_tensor_release(view);
+    }
+    return status;
+}
+
+/* Splits the outermost axis that it must, into runs of rows that fit a piece, or else single rows.
+ */
+/* NOLINTNEXTLINE(misc-no-recursion): once for each axis */
+static tpier_status send_strided(struct passage *passage, const tpier_tensor *tensor, int axis)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    tpier_status status = TPIER_OK;
+
+    if (info->nbytes <= WIRE_MAX_BULK)
+        return send_staged(passage, tensor, info->nbytes);
+
+    const int64_t extent = info->shape[axis];
+    const int64_t rows = MAX(WIRE_MAX_BULK / ((int64_t)info->nbytes / extent), 1);
+    for (int64_t row = 0; row < extent && !status && !passage->spoilt->status; row += rows) {
+        tpier_tensor *part;
+
+        if (succeeded(passage, tpier_tensor_slice(tensor, axis, row, row + rows, 1, &part))) {
+            status = send_strided(passage, part, axis + 1);
+            tpier_tensor_release(part);
+        }
+    }
+    return status;
+}
+
+static tpier_status send_tensor(struct passage passage, const tpier_tensor *tensor, unsigned *open)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    void *data;
+
+    if (!passage.left)
+        return TPIER_OK;
+    if (goes_straight(&passage, info) && succeeded(&passage, tpier_tensor_data(tensor, &data)))
+        return send_bytes(&passage, data, passage.left, info->device_type == kDLCUDA, open);
+
+    /* The former leaves bytes unsent only if it has spoilt the record. */
+    return (info->contiguous ? TPIER_OK : send_strided(&passage, tensor, 0))
+               ?: send_contiguous(&passage, tensor);
+}
+
+tpier_status payload_send(struct flow *flow, struct staging *staging,
+                          const tpier_record_info *record, unsigned *open)
+{
+    struct error spoilt;
+    tpier_status status = TPIER_OK;
+
+    spoilt.status = TPIER_OK;
+    for (size_t i = 0; i < record->n_tensors && !status; i++) {
+        const tpier_tensor *tensor = record->tensors[i].tensor;
+
+        status = send_tensor(
+            passage_begin(flow, staging, &spoilt, tpier_tensor_describe(tensor)->nbytes), tensor,
+            open);
+    }
+
+    const struct message seal = { MSG_SEAL, .seal = { spoilt.status ? spoilt.message : "" } };
+    return status ? status : pipe_write_message(flow->pipe, &seal);
+}
+
+static tpier_status allocate_run(struct flow *flow, const struct contents *contents, size_t first,
+                                 size_t count, allocator allocate, tpier_tensor **tensors)
+{
+    const DLDevice device = contents->devices[first];
+    tpier_status status = allocate(flow, contents->specs + first, count, device, tensors);
+
+    if (status != TPIER_ERR_DEVICE || device.device_type == kDLCPU)
+        return status;
+    if (!flow->lacks_device)
+        log_warning("%s: putting device tensors on the host, since %s", flow->title,
+                    error_message());
+    flow->lacks_device = true;
+    return allocate(flow, contents->specs + first, count, HOST, tensors);
+}
+
+tpier_status payload_allocate(struct flow *flow, struct contents *contents, allocator allocate)
+{
+    tpier_tensor **tensors = calloc(contents->n_tensors + 1, sizeof(tpier_tensor *));
+    tpier_status status = tensors ? TPIER_OK : error_no_memory();
+
+    for (size_t first = 0, end = 0; first < contents->n_tensors && !status; first = end) {
+        const DLDevice device = contents->devices[first];
+
+        while (end < contents->n_tensors &&
+               contents->devices[end].device_type == device.device_type &&
+               contents->devices[end].device_id == device.device_id)
+            end++;
+        status = allocate_run(flow, contents, first, end - first, allocate, tensors);
+        for (size_t i = first; i < end && !status; i++)
+            contents->tensors[i].tensor = tensors[i - first];
+    }
+    free(tensors);
+    if (status)
+        payload_release(contents);
+    return status;
+}
+
+void payload_release(struct contents *contents)
+{
+    for (size_t i = 0; contents->tensors && i < contents->n_tensors; i++) {
+        tpier_tensor_release(contents->tensors[i].tensor);
+        contents->tensors[i].tensor = NULL;
+    }
+}
+
+/* Reads one piece of bulk, or all that is inline. */
+static tpier_status receive_bytes(struct passage *passage, void *data, bool on_gpu, unsigned *open,
+                                  size_t *size)
+{
+    struct pipe *pipe = passage->flow->pipe;
+
+    *size = passage->left;
+
+    tpier_status status = passage->is_bulk
+                              ? pipe_read_bulk(pipe, data, passage->left, on_gpu, open, size)
+                              : pipe_read(pipe, data, passage->left);
+    passage->left -= status ? 0 : *size;
+    return status;
+}
+
+static tpier_status receive_staged(struct passage *passage, const tpier_tensor *tensor,
+                                   uint64_t offset, size_t *size)
+{
+    struct pipe *pipe = passage->flow->pipe;
+    tpier_tensor *staged = NULL;
+    tpier_tensor *view = NULL;
+    uint8_t *piece = NULL;
+    unsigned *open = NULL;
+    tpier_status status = staging_take(passage->staging, pipe, &piece, &open)
+                              ?: receive_bytes(passage, piece, false, open, size)
+                              ?: pipe_await(pipe, open);
+
+    if (!status && !passage->spoilt->status)
+        succeeded(passage, wrap(piece, HOST, BYTES, 1, &(int64_t){ (int64_t)*size }, &staged)
+                               ?: view_bytes(tensor, offset, *size, &view)
+                               ?: tpier_tensor_copy(view, staged, NULL));
+    tpier_tensor_release(view);
+    tpier_tensor_release(staged);
+    return status;
+}
+
+static tpier_status receive_tensor(struct passage passage, const tpier_tensor *tensor,
+                                   unsigned *open)
+{
+    const tpier_tensor_info *info = tpier_tensor_describe(tensor);
+    const bool is_staged = tensor && !goes_straight(&passage, info);
+    tpier_status status = TPIER_OK;
+    void *data = NULL;
+
+    if (tensor && !is_staged)
+        succeeded(&passage, tpier_tensor_data(tensor, &data));
+    for (size_t offset = 0, size = 0; passage.left && !status; offset += size)
+        status = is_staged ? receive_staged(&passage, tensor, offset, &size)
+                           : receive_bytes(&passage, data ? (uint8_t *)data + offset : NULL,
+                                           data && info->device_type == kDLCUDA, open, &size);
+    return status;
+}
+
+tpier_status payload_receive(struct flow *flow, struct staging *staging,
+                             const struct contents *contents, struct error *spoilt)
+{
+    struct buffer storage = { 0 };
+    struct message seal;
+    unsigned open = 0;
+    tpier_status status = TPIER_OK;
+
+    for (size_t i = 0; i < contents->n_tensors && !status; i++)
+        status = receive_tensor(passage_begin(flow, staging, spoilt, contents->sizes[i]),
+                                contents->tensors[i].tensor, &open);
+    if (!status)
+        status = pipe_await(flow->pipe, &open) ?: pipe_read_message(flow->pipe, &storage, &seal);
+    if (!status && seal.type != MSG_SEAL)
+        status = error_unexpected(&seal);
+    if (!status && *seal.seal.failure)
+        error_save(spoilt, error_set(TPIER_ERR_DAMAGED, "its source could not read it: %s",
+                                     seal.seal.failure));
+    buffer_deinit(&storage);
+    return status;
+}

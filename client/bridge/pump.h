@@ -1,0 +1,98 @@
+/*
+ * The pipes of one link, and the work of moving their pieces. Flows' threads queue transfers, and
+ * the link's thread, which alone calls UCX, runs them.
+ *
+ * A link that fails is first `failure`, and `is_broken` only once UCX is gone. A pipe's waits end
+ * at the latter, so a call that fails has got back all the memory that it lent.
+ */
+#pragma once
+
+#include "fabric.h"
+#include "util/containers.h"
+#include "wire.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* A place in a pipe's inbox. It is empty while its size is 0. */
+struct piece {
+    size_t size;
+    uint8_t *bytes;   /* if it is inline */
+    void *rendezvous; /* UCX's handle, if it is bulk */
+};
+
+struct pipe {
+    struct pump *pump;
+    uint16_t index;
+    pthread_cond_t changed;
+    atomic_bool is_dismissed;
+
+    struct buffer unsent; /* these two are its flow's thread's alone */
+    struct buffer frame;
+
+    uint32_t n_sent;
+    uint32_t n_consumed_there;
+    unsigned open_inline_sends;
+
+    struct piece inbox[WIRE_WINDOW];
+    size_t offset; /* in the oldest piece */
+    uint32_t n_consumed;
+    uint32_t n_credited;
+    size_t bytes_arriving;
+};
+
+struct transfer {
+    TAILQ_ENTRY(transfer) link;
+    struct pump *pump;
+    struct pipe *pipe; /* if it has `open` */
+    enum transfer_kind {
+        SEND_INLINE, /* which owns its data */
+        SEND_BULK,
+        RECEIVE_BULK /* which discards the piece, if it has no place for it */
+    } kind;
+    uint8_t header[WIRE_HEADER_SIZE];
+    void *rendezvous;
+    void *data;
+    size_t size;
+    bool on_gpu;
+    unsigned *open; /* counts it until it has finished; may be NULL */
+};
+
+TAILQ_HEAD(transfers, transfer);
+
+struct pump {
+    struct fabric fabric; /* these three are the link's thread's alone */
+    struct transfers started;
+    bool peer_is_ready;
+
+    pthread_mutex_t lock; /* of all else here, and in the pipes */
+    struct transfers queued;
+    int wake_fd;
+    bool has_cuda;
+    bool is_asleep;
+    struct error failure;
+    atomic_bool has_failed;
+    bool is_broken;
+    struct pipe *pipes;
+    size_t n_pipes;
+};
+
+/* Even on failure, the pump needs its deinit. */
+MUST_USE tpier_status pump_init(struct pump *pump, const struct interface *interface);
+MUST_USE tpier_status pump_connect(struct pump *pump, struct span peer_address, size_t n_pipes);
+
+/* Does some of the work that is ready. False if there was none. */
+bool pump_work(struct pump *pump);
+
+/* Waits until there is work, or as net_poll() would. The first two of `fds` are filled in here. */
+void pump_sleep(struct pump *pump, struct pollfd *fds, size_t count, int64_t deadline);
+
+/* Destroys the fabric, and then ends every wait on the pipes. */
+void pump_break(struct pump *pump);
+void pump_deinit(struct pump *pump);
+
+/* From any thread. The first failure, with this thread's error, is the one that is kept. */
+void pump_fail(struct pump *pump, tpier_status status);
+
+/* From any thread, with the lock. On success the transfer owns what its kind says. */
+MUST_USE tpier_status pump_queue(struct pump *pump, struct transfer transfer);
