@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -55,6 +56,19 @@ void daemon_stop(struct daemon *daemon)
     snprintf(lock, sizeof lock, "%s/socket.lock", daemon->directory);
     unlink(lock);
     rmdir(daemon->directory);
+}
+
+double resident_mib(pid_t pid)
+{
+    char text[128] = "";
+
+    snprintf(text, sizeof text, "/proc/%d/statm", pid);
+
+    FILE *file = fopen(text, "r");
+    if (!file || !fgets(text, sizeof text, file))
+        exit(EXIT_FAILURE);
+    fclose(file);
+    return strtod(strchr(text, ' '), NULL) * (double)sysconf(_SC_PAGESIZE) / MIB;
 }
 
 void run_on_cpu(pid_t thread, int index)

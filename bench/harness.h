@@ -21,6 +21,8 @@ struct daemon {
 struct daemon daemon_start(void);
 void daemon_stop(struct daemon *daemon);
 
+double resident_mib(pid_t pid);
+
 /* Confines a thread (0 for this one) to the `index`th of the CPUs that the run began with. */
 enum {
     ALL_CPUS = -1
@@ -48,3 +50,4 @@ void bench_get(void);
 void bench_publish(void);
 void bench_batches(void);
 void bench_idle(void);
+void bench_scale(void);

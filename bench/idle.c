@@ -3,7 +3,6 @@
 #include "util/system.h"
 
 #include <stdio.h>
-#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -11,19 +10,6 @@ enum {
     SECONDS_TO_COOL = 7,
     SECONDS_WATCHED = 3
 };
-
-static double resident_mib(pid_t pid)
-{
-    char text[128] = "";
-
-    snprintf(text, sizeof text, "/proc/%d/statm", pid);
-
-    FILE *file = fopen(text, "r");
-    if (!file || !fgets(text, sizeof text, file))
-        exit(EXIT_FAILURE);
-    fclose(file);
-    return strtod(strchr(text, ' '), NULL) * (double)sysconf(_SC_PAGESIZE) / MIB;
-}
 
 static int64_t cpu_time(pid_t pid)
 {

@@ -8,10 +8,8 @@ static const struct {
     const char *name;
     void (*run)(void);
 } benchmarks[] = {
-    { "get", bench_get },
-    { "publish", bench_publish },
-    { "batches", bench_batches },
-    { "idle", bench_idle },
+    { "get", bench_get },   { "publish", bench_publish }, { "batches", bench_batches },
+    { "idle", bench_idle }, { "scale", bench_scale },
 };
 
 static bool run_named(const char *name)
@@ -32,7 +30,7 @@ int main(int argc, char **argv)
         benchmarks[i].run();
     for (int i = 1; i < argc; i++) {
         if (!run_named(argv[i])) {
-            fputs("Usage: bench [get | publish | batches | idle]...\n", stderr);
+            fputs("Usage: bench [get | publish | batches | idle | scale]...\n", stderr);
             return 2;
         }
     }

@@ -1,7 +1,7 @@
 daemon_path = '-DTPIERD="@0@"'.format(tpierd.full_path())
 executable(
   'bench',
-  'batches.c', 'get.c', 'harness.c', 'idle.c', 'main.c', 'publish.c',
+  'batches.c', 'get.c', 'harness.c', 'idle.c', 'main.c', 'publish.c', 'scale.c',
   c_args: daemon_path,
   dependencies: [tpier_static, util],
 )

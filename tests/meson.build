@@ -59,7 +59,7 @@ foreach name : [
   'memory', 'views', 'copy_many', 'copy_frames', 'jobs', 'channels', 'channel_lifetimes',
   'channel_kills', 'channel_scribbles', 'channel_threads', 'channel_costs', 'channel_gpu',
   'gpu_lifetimes', 'pinned', 'several_gpus',
-  'budgets', 'eviction',
+  'access', 'budgets', 'eviction',
 ] + (have_cuda ? ['gpu_capture', 'gpu_ordering'] : [])
   test(
     name,

@@ -80,6 +80,7 @@ static tpier_status take_socket(tpier_connection *connection, const tpier_connec
     retire_lifeline(connection);
     connection->failure.status = TPIER_OK;
     connection->rejoin.life = greeted->rejoin.life;
+    connection->is_reader = greeted->is_reader;
     connection->rejoin.lost_at = 0;
     return TPIER_OK;
 }
