@@ -184,7 +184,6 @@ static int open_handles(struct server *server)
     static const int stop_signals[ARRAY_SIZE(server->signals)] = { SIGTERM, SIGINT };
     uv_loop_t *loop = &server->loop;
     int result = uv_timer_init(loop, &server->timer)
-                     ?: uv_async_init(loop, &server->jobs_ended, on_jobs_ended)
                      ?: uv_poll_init(loop, &server->accepting, server->listener->socket)
                      ?: uv_poll_start(&server->accepting, UV_READABLE, on_connection);
 
@@ -209,7 +208,14 @@ static tpier_status serve(struct server *server)
     core_config.wake = wake;
     core_config.context = &server->jobs_ended;
 
-    tpier_status status = core_init(&server->core, &core_config, clock_now());
+    /* Before the core, which starts jobs as it restores keys. */
+    tpier_status status =
+        check_uv(uv_async_init(&server->loop, &server->jobs_ended, on_jobs_ended));
+    if (status) {
+        listener_close(server->listener);
+        return status;
+    }
+    status = core_init(&server->core, &core_config, clock_now());
     if (!status)
         status = check_uv(open_handles(server));
     if (!status) {
