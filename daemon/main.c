@@ -90,6 +90,14 @@ static uint64_t parse_store_room(const char *text)
     return (uint64_t)room;
 }
 
+/* A store refuses in silence, so the manager's own word caps the option. */
+static uint64_t choose_store_room(const char *option, const char *managers)
+{
+    const uint64_t room = parse_store_room(option ?: managers ?: "0");
+
+    return room && managers ? MIN(room, parse_store_room(managers)) : room;
+}
+
 static int64_t parse_seconds(const char *text)
 {
     char *end;
@@ -144,9 +152,8 @@ static void parse_options(int argc, char **argv, struct options *options)
         case -1:
             if (optind < argc)
                 wrong_usage("unexpected argument", argv[optind]);
-            if (!store_room && !options->detach)
-                store_room = getenv("FDSTORE");
-            options->server.core.store_room = parse_store_room(store_room ?: "0");
+            options->server.core.store_room =
+                choose_store_room(store_room, options->detach ? NULL : getenv("FDSTORE"));
             return;
         case SOCKET:
             options->socket = optarg;
