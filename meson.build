@@ -71,6 +71,9 @@ if have_systemd and not for_wheel
   subdir('systemd')
 endif
 
+if not get_option('tests').disabled()
+  subdir('tests/manager') # the benchmarks use it too
+endif
 check = dependency('check', required: get_option('tests'), static: for_wheel)
 if check.found()
   subdir('tests')

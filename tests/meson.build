@@ -8,7 +8,7 @@ runner = declare_dependency(
 )
 
 simulator = []
-test_needs = [tpierd]
+test_needs = [tpierd, stand_in_manager]
 if have_cuda
   subdir('sim')
   simulator = sim_framework
@@ -28,6 +28,15 @@ foreach name : ['batch', 'core', 'engine', 'geometry', 'heap', 'machine', 'text'
     kwargs: tap,
   )
 endforeach
+
+golden_journal = '-DGOLDEN_JOURNAL="@0@/unit/journal-v1.golden"'.format(meson.current_source_dir())
+test(
+  'journal_format',
+  executable('test_journal_format', 'unit/test_journal_format.c', c_args: golden_journal,
+             dependencies: [runner, daemon_core]),
+  suite: 'unit',
+  kwargs: tap,
+)
 
 test(
   'kernels',
@@ -50,7 +59,8 @@ system_support = declare_dependency(
 )
 support = static_library(
   'support', 'support/channels.c', 'support/daemon.c', 'support/places.c', 'support/raw.c',
-  'support/gpu_work.c', have_cuda ? 'support/stalls.c' : [],
+  'support/gpu_work.c', 'support/manager.c', have_cuda ? 'support/stalls.c' : [],
+  c_args: '-DHAVE_SYSTEMD=@0@'.format(have_systemd.to_int()),
   dependencies: system_support,
 )
 link_args = {'channel_costs': '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray'}
@@ -59,11 +69,13 @@ foreach name : [
   'memory', 'views', 'copy_many', 'copy_frames', 'jobs', 'channels', 'channel_lifetimes',
   'channel_kills', 'channel_scribbles', 'channel_threads', 'channel_costs', 'channel_gpu',
   'gpu_lifetimes', 'pinned', 'several_gpus',
+  'restart', 'restart_gpu', 'restart_kills', 'journal', 'reconnect',
   'access', 'budgets', 'eviction',
 ] + (have_cuda ? ['gpu_capture', 'gpu_ordering'] : [])
   test(
     name,
     executable('test_' + name, 'system/test_@0@.c'.format(name), link_with: support,
+               c_args: name == 'journal' ? golden_journal : [],
                link_args: link_args.get(name, []), dependencies: system_support),
     depends: test_needs,
     suite: 'system',

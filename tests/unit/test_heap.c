@@ -62,7 +62,42 @@ START_TEST(the_heap_agrees_with_a_model)
 }
 END_TEST
 
+START_TEST(an_arena_is_rebuilt_from_ranges_in_any_order)
+{
+    struct random random = random_seeded(2);
+    uint8_t taken[ARENA_SIZE] = { 0 };
+    struct extent *extents[ARENA_SIZE];
+    struct heap heap = { 0 };
+    struct arena arena;
+    int count = 0;
+
+    ck_assert(!arena_init(&arena, 1, ARENA_SIZE));
+    for (int i = 0; i < 2000; i++) {
+        const int64_t offset = random_between(&random, 0, ARENA_SIZE + 10);
+        const int64_t size = random_between(&random, 1, 20);
+        const bool is_free =
+            offset + size <= ARENA_SIZE && !memchr(taken + offset, 1, (size_t)size);
+
+        if (arena_take_at(&arena, (uint64_t)offset, (uint64_t)size, &extents[count]) ||
+            !!extents[count] != is_free)
+            ck_abort_msg("range %d differs from the model", i);
+        if (is_free)
+            memset(taken + extents[count++]->offset, 1, (size_t)size);
+    }
+
+    heap_move(NULL, &heap, &arena);
+    for (int64_t fit; (fit = best_fit(taken, 1)) >= 0; taken[fit] = 1)
+        if (heap_take(&heap, 1, &extents[count]) || (int64_t)extents[count++]->offset != fit)
+            ck_abort_msg("the free byte %d differs from the model", (int)fit);
+    while (count)
+        heap_give_back(&heap, extents[--count]);
+    ck_assert(arena_is_empty(&arena));
+    heap_remove(&heap, &arena);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
+    tcase_add_test(tests, an_arena_is_rebuilt_from_ranges_in_any_order);
     tcase_add_test(tests, the_heap_agrees_with_a_model);
 }
