@@ -2,7 +2,9 @@
 
 #include "util/system.h"
 
+#include <err.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -21,41 +23,83 @@ void must_succeed(tpier_status status, const char *call)
     exit(EXIT_FAILURE);
 }
 
-struct daemon daemon_start(void)
+struct path {
+    char text[64];
+};
+
+static struct path path_of(const struct daemon *daemon, const char *name)
+{
+    struct path path;
+
+    snprintf(path.text, sizeof path.text, "%s/%s", daemon->directory, name);
+    return path;
+}
+
+static struct daemon daemon_prepare(void)
 {
     struct daemon daemon = { .directory = "/tmp/tpier-bench-XXXXXX" };
-    char socket[64];
 
-    snprintf(socket, sizeof socket, "%s/socket", mkdtemp(daemon.directory) ?: "");
-    daemon.pid = fork();
-    if (daemon.pid == 0) {
+    if (!mkdtemp(daemon.directory))
+        err(EXIT_FAILURE, "%s", daemon.directory);
+    return daemon;
+}
+
+static void daemon_launch(struct daemon *daemon, const char *const *command)
+{
+    const struct path socket = path_of(daemon, "socket");
+
+    daemon->pid = fork();
+    if (daemon->pid < 0)
+        err(EXIT_FAILURE, "cannot fork");
+    if (daemon->pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGTERM);
         dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);
-        execl(TPIERD, TPIERD, "--socket", socket, NULL);
+        execv(command[0], (char *const *)command);
         _exit(EXIT_FAILURE);
     }
 
     const tpier_connection_options *options =
-        TPIER_OPTIONS(tpier_connection_options, .socket = socket);
+        TPIER_OPTIONS(tpier_connection_options, .socket = socket.text);
     tpier_status status = TPIER_ERR_CONNECTION;
     for (int tries = 0; status && tries < 500; tries++) {
         usleep(10000);
-        status = tpier_connection_open(options, &daemon.connection);
+        status = tpier_connection_open(options, &daemon->connection);
     }
     must(status);
+}
+
+struct daemon daemon_start(void)
+{
+    struct daemon daemon = daemon_prepare();
+    const struct path socket = path_of(&daemon, "socket");
+
+    daemon_launch(&daemon, (const char *[]){ TPIERD, "--socket", socket.text, NULL });
     return daemon;
+}
+
+struct daemon daemon_start_managed(const char *option)
+{
+    struct daemon daemon = daemon_prepare();
+    FILE *file = fopen(path_of(&daemon, "arguments").text, "we");
+
+    if (!file || fputs(option, file) < 0 || fclose(file) != 0)
+        err(EXIT_FAILURE, "cannot write the daemon's arguments");
+    daemon_launch(&daemon, (const char *[]){ MANAGER, daemon.directory, "256", TPIERD, NULL });
+    return daemon;
+}
+
+static int remove_entry(const char *path, const struct stat *about, int type, struct FTW *place)
+{
+    (void)about, (void)type, (void)place;
+    return remove(path);
 }
 
 void daemon_stop(struct daemon *daemon)
 {
-    char lock[64];
-
-    must(tpier_connection_stop_daemon(daemon->connection));
     tpier_connection_release(daemon->connection);
+    kill(daemon->pid, SIGTERM);
     waitpid(daemon->pid, NULL, 0);
-    snprintf(lock, sizeof lock, "%s/socket.lock", daemon->directory);
-    unlink(lock);
-    rmdir(daemon->directory);
+    nftw(daemon->directory, remove_entry, 2, FTW_DEPTH | FTW_PHYS);
 }
 
 double resident_mib(pid_t pid)
@@ -127,6 +171,14 @@ void verdict(bool met, const char *target)
 bool all_targets_met(void)
 {
     return !target_missed;
+}
+
+struct key key_of(long number)
+{
+    struct key key;
+
+    snprintf(key.text, sizeof key.text, "datasets/imagenet/train/%08ld", number);
+    return key;
 }
 
 void *data_of(const tpier_tensor *tensor)

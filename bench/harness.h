@@ -12,13 +12,16 @@
 void must_succeed(tpier_status status, const char *call);
 
 struct daemon {
-    pid_t pid;
+    pid_t pid; /* the manager's, if there is one */
     char directory[32];
     tpier_connection *connection;
 };
 
 /* Starts a private daemon, on the CPUs that this thread may use now. */
 struct daemon daemon_start(void);
+
+/* The same under the stand-in service manager, which replaces a daemon that ends. */
+struct daemon daemon_start_managed(const char *option);
 void daemon_stop(struct daemon *daemon);
 
 double resident_mib(pid_t pid);
@@ -43,6 +46,13 @@ void race(struct contender *a, struct contender *b, int bursts, int calls_per_bu
 void verdict(bool met, const char *target);
 bool all_targets_met(void);
 
+struct key {
+    char text[48];
+};
+
+/* Of a usual length, and alike for most of it. */
+struct key key_of(long number);
+
 void *data_of(const tpier_tensor *tensor);
 void put_tensor(tpier_connection *connection, const char *key, tpier_tensor *tensor);
 
@@ -51,3 +61,4 @@ void bench_publish(void);
 void bench_batches(void);
 void bench_idle(void);
 void bench_scale(void);
+void bench_restart(void);

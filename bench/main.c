@@ -9,7 +9,7 @@ static const struct {
     void (*run)(void);
 } benchmarks[] = {
     { "get", bench_get },   { "publish", bench_publish }, { "batches", bench_batches },
-    { "idle", bench_idle }, { "scale", bench_scale },
+    { "idle", bench_idle }, { "scale", bench_scale },     { "restart", bench_restart },
 };
 
 static bool run_named(const char *name)
@@ -30,7 +30,7 @@ int main(int argc, char **argv)
         benchmarks[i].run();
     for (int i = 1; i < argc; i++) {
         if (!run_named(argv[i])) {
-            fputs("Usage: bench [get | publish | batches | idle | scale]...\n", stderr);
+            fputs("Usage: bench [get | publish | batches | idle | scale | restart]...\n", stderr);
             return 2;
         }
     }

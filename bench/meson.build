@@ -1,8 +1,12 @@
-daemon_path = '-DTPIERD="@0@"'.format(tpierd.full_path())
+bench_args = [
+  '-DTPIERD="@0@"'.format(tpierd.full_path()),
+  '-DMANAGER="@0@"'.format(stand_in_manager.full_path()),
+  '-DHAVE_SYSTEMD=@0@'.format(have_systemd.to_int()),
+]
 executable(
   'bench',
-  'batches.c', 'get.c', 'harness.c', 'idle.c', 'main.c', 'publish.c', 'scale.c',
-  c_args: daemon_path,
+  'batches.c', 'get.c', 'harness.c', 'idle.c', 'main.c', 'publish.c', 'restart.c', 'scale.c',
+  c_args: bench_args,
   dependencies: [tpier_static, util],
 )
 
@@ -10,7 +14,7 @@ if have_cuda
   add_languages('cpp', native: false)
   executable(
     'mdspan', 'harness.c', 'mdspan.cpp',
-    c_args: daemon_path,
+    c_args: bench_args,
     dependencies: [tpier_static, util, cuda_headers],
   )
 endif

@@ -16,19 +16,6 @@ enum {
     SECONDS_ALLOWED = 15,
 };
 
-struct key {
-    char text[48];
-};
-
-/* Of a usual length, and alike for most of it. */
-static struct key key_of(long number)
-{
-    struct key key;
-
-    snprintf(key.text, sizeof key.text, "datasets/imagenet/train/%08ld", number);
-    return key;
-}
-
 struct user {
     tpier_connection *connection;
     long among; /* it picks one of so many keys at random */
