@@ -45,11 +45,11 @@ struct tpier_connection {
     pthread_mutex_t lock;
     LIST_ENTRY(tpier_connection) link;
     unsigned references; /* the user's handle, each held block, job and end */
+    atomic_bool is_reader;
     char *key_prefix;
     char *socket_path;
     char *name;
     uint64_t instance; /* of the daemon */
-    atomic_bool is_reader;
     bool (*interrupted)(void *context);
     void *context;
 
