@@ -94,8 +94,8 @@ static void connect_crowd(tpier_connection *inherited)
     getrlimit(RLIMIT_NOFILE, &limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
     for (int i = 0; i < CLIENTS; i++)
-        must(
-            tpier_key_get(connect_like(inherited), key_of(i * (KEYS / CLIENTS)).text, NULL, &held));
+        must(tpier_key_get(connect_like(inherited), key_of((long)i * (KEYS / CLIENTS)).text, NULL,
+                           &held));
 }
 
 static bool visit(const tpier_key_info *key, void *unused)
@@ -196,7 +196,7 @@ static void measure_return(const struct daemon *daemon, double mib_before)
 
     const int64_t start = clock_now();
     while (resident_mib(daemon->pid) > mib_before + 2 &&
-           clock_now() - start < 2 * SECONDS_ALLOWED * SECOND)
+           clock_now() - start < 2 * SECOND * SECONDS_ALLOWED)
         usleep(100000);
 
     const double seconds = (double)(clock_now() - start) / SECOND;
