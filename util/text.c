@@ -82,6 +82,15 @@ struct label label_tuple(const int64_t *values, int count)
     return label;
 }
 
+/* Controls, and the characters that break a line or change its direction. */
+static bool takes_effect(uint32_t character)
+{
+    return character < 0x20 || (character >= 0x7f && character < 0xa0) || character == 0x061c ||
+           character == 0x200e || character == 0x200f ||
+           (character >= 0x2028 && character <= 0x202e) ||
+           (character >= 0x2066 && character <= 0x2069);
+}
+
 struct label label_quote(const void *text, size_t size)
 {
     enum {
@@ -96,7 +105,7 @@ struct label label_quote(const void *text, size_t size)
         uint32_t character;
         size_t length = decode(bytes + done, size - done, &character);
 
-        if (!length || character < 0x20 || (character >= 0x7f && character < 0xa0)) {
+        if (!length || takes_effect(character)) {
             used += (size_t)snprintf(label.text + used, LONGEST_STEP, "\\x%02x", bytes[done++]);
         } else {
             memcpy(label.text + used, bytes + done, length);
