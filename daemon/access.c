@@ -141,6 +141,10 @@ tpier_status reader_check_message(uid_t reader, enum message_type type)
     case MSG_RECALL:
     case MSG_STATS:
     case MSG_GPUS:
+    case MSG_CLIENTS:
+    case MSG_LIST_CHANNELS:
+    case MSG_USAGE:
+    case MSG_DESCRIBE:
     case MSG_PING:
     case MSG_RELEASE:
     case MSG_UNMAPPED:
