@@ -1,51 +1,60 @@
 #include "arguments.h"
 
+#include "clock.h"
 #include "commands/commands.h"
 #include "phrase.h"
+#include "suggestion.h"
 
 #include <getopt.h>
 #include <string.h>
 
 enum {
-    COMMON_OPTIONS = TAKES(OPTION_SOCKET) | TAKES(OPTION_HELP) | TAKES(OPTION_VERSION),
     FIRST_LONG_CODE = 256, /* getopt's codes below this are letters */
     OPERAND_CODE = 1,
     HELP_COLUMN = 24,
 };
 
-static const struct command *const commands[] = {
-    &command_put,  &command_get, &command_cp,    &command_ls,
-    &command_show, &command_rm,  &command_stats, &command_stop,
+const struct command *const commands[] = {
+    &command_put,      &command_get,   &command_cp,
+    &command_ls,       &command_show,  &command_rm,
+    &command_watch,    &command_stats, &command_clients,
+    &command_channels, &command_top,   &command_doctor,
+    &command_stop,     NULL,
 };
 
-static const struct option_spec {
-    const char *name;
-    const char *value; /* its placeholder, or NULL for a flag */
-    const char *help;
-    char letter;
-} specs[OPTION_COUNT] = {
-    [OPTION_NAME] = { "name", "TENSOR", "take this tensor of the record, alone", 0 },
-    [OPTION_SLICE] = { "slice", "SLICE", "index the tensor as NumPy does: '1:3,::-1'", 0 },
-    [OPTION_PERMUTE] = { "permute", "AXES", "reorder its axes, after --slice: 0,3,1,2", 0 },
-    [OPTION_DTYPE] = { "dtype", "DTYPE", "convert to this dtype, such as float16", 0 },
-    [OPTION_DEVICE] = { "device", "DEVICE", "store the tensors on cpu, pinned or cuda:N", 0 },
-    [OPTION_WRITABLE] = { "writable", NULL, "let readers write the tensors in place", 0 },
-    [OPTION_INTO] = { "into", "SLICE", "write into this slice of DST; '...' is all of it", 0 },
-    [OPTION_INTO_NAME] = { "into-name", "TENSOR", "the tensor of DST that --into writes", 0 },
-    [OPTION_WAIT] = { "wait", "SECONDS", "wait this long for the key, or 'inf'", 0 },
-    [OPTION_OUTPUT] = { "output", "FILE", "write this file, or - for standard output", 'o' },
-    [OPTION_FORMAT] = { "format", "FORMAT", "npy or safetensors, whatever the file's name", 0 },
-    [OPTION_CHANNEL] = { "channel", NULL, "the names are channels, and not keys", 0 },
-    [OPTION_GPUS] = { "gpus", NULL, "list the GPUs too, which initialises CUDA", 0 },
-    [OPTION_JSON] = { "json", NULL, "print JSON", 0 },
-    [OPTION_SOCKET] = { "socket", "PATH", "the daemon's socket; default: $TPIER_SOCKET", 0 },
-    [OPTION_HELP] = { "help", NULL, "print this help", 'h' },
-    [OPTION_VERSION] = { "version", NULL, "print the version", 0 },
+const struct option_spec option_specs[OPTION_COUNT] = {
+    [OPTION_NAME] = { "name", "TENSOR", "take this tensor of the record, alone", WORD_TENSOR },
+    [OPTION_SLICE] = { "slice", "SLICE", "index the tensor as NumPy does: '1:3,::-1'" },
+    [OPTION_PERMUTE] = { "permute", "AXES", "reorder its axes, after --slice: 0,3,1,2" },
+    [OPTION_DTYPE] = { "dtype", "DTYPE", "convert to this dtype, such as float16", WORD_DTYPE },
+    [OPTION_DEVICE] = { "device", "DEVICE", "use this memory: cpu, pinned or cuda:N", WORD_DEVICE },
+    [OPTION_WRITABLE] = { "writable", NULL, "let readers write the tensors in place" },
+    [OPTION_TTL] = { "ttl", "SECONDS", "drop the key after this long" },
+    [OPTION_EVICTABLE] = { "evictable", NULL, "let the key go when its memory is needed" },
+    [OPTION_INTO] = { "into", "SLICE", "write into this slice of DST; '...' is all of it" },
+    [OPTION_INTO_NAME] = { "into-name", "TENSOR", "the tensor of DST that --into writes",
+                           WORD_TENSOR },
+    [OPTION_WAIT] = { "wait", "SECONDS", "wait this long for the daemon and the key, or 'inf'" },
+    [OPTION_OUTPUT] = { "output", "FILE", "write this file, or - for standard output", WORD_FILE,
+                        'o' },
+    [OPTION_FORMAT] = { "format", "FORMAT", "npy, safetensors or png, whatever the file's name",
+                        WORD_FORMAT },
+    [OPTION_CHANNEL] = { "channel", NULL, "the names are channels, and not keys" },
+    [OPTION_BRIEF] = { "brief", NULL, "read no values: no statistics and no picture" },
+    [OPTION_INTERVAL] = { "interval", "SECONDS", "measure rates over this long" },
+    [OPTION_UPDATES] = { "count", "N", "end after this many updates" },
+    [OPTION_GPUS] = { "gpus", NULL, "list the GPUs too, which initialises CUDA" },
+    [OPTION_PROMETHEUS] = { "prometheus", NULL, "print Prometheus's text format" },
+    [OPTION_JSON] = { "json", NULL, "print JSON" },
+    [OPTION_SOCKET] = { "socket", "PATH", "the daemon's socket; default: $TPIER_SOCKET",
+                        WORD_FILE },
+    [OPTION_HELP] = { "help", NULL, "print this help", .letter = 'h' },
+    [OPTION_VERSION] = { "version", NULL, "print the version" },
 };
 
 static int code_of(int id)
 {
-    return specs[id].letter ? specs[id].letter : FIRST_LONG_CODE + id;
+    return option_specs[id].letter ? option_specs[id].letter : FIRST_LONG_CODE + id;
 }
 
 /* Returns OPTION_COUNT if the code is no option's. */
@@ -58,14 +67,31 @@ static int option_of(int code)
     return id;
 }
 
+static bool refuse_unknown_option(const struct arguments *arguments, const char *word)
+{
+    const struct command *command =
+        arguments->n_operands ? command_find(arguments->operands[0]) : NULL;
+    const char *name = word + strspn(word, "-");
+    struct suggestion nearest = suggestion_for(name, strcspn(name, "="));
+
+    for (int id = 0; id < OPTION_COUNT; id++)
+        if (!command || TAKES(id) & (command->options | COMMON_OPTIONS))
+            suggestion_consider(&nearest, option_specs[id].name, option_specs[id].name);
+    if (nearest.best)
+        return fail_usage("unknown option %s; did you mean --%s?", phrase_quote(word).text,
+                          nearest.best);
+    return fail_usage("unknown option %s", phrase_quote(word).text);
+}
+
 /* Explains getopt's refusal of `word`. */
-static bool refuse_option(int code, const char *word)
+static bool refuse_option(const struct arguments *arguments, int code, const char *word)
 {
     int id = option_of(optopt);
 
     if (id == OPTION_COUNT)
-        return fail_usage("unknown option %s", phrase_quote(word).text);
-    return fail_usage("--%s %s", specs[id].name, code == ':' ? "needs a value" : "takes no value");
+        return refuse_unknown_option(arguments, word);
+    return fail_usage("--%s %s", option_specs[id].name,
+                      code == ':' ? "needs a value" : "takes no value");
 }
 
 static bool split_words(struct arguments *arguments, int argc, char **argv)
@@ -73,9 +99,10 @@ static bool split_words(struct arguments *arguments, int argc, char **argv)
     struct option table[OPTION_COUNT + 1] = { 0 };
 
     for (int id = 0; id < OPTION_COUNT; id++)
-        table[id] = (struct option){ .name = specs[id].name,
-                                     .has_arg = specs[id].value ? required_argument : no_argument,
-                                     .val = code_of(id) };
+        table[id] =
+            (struct option){ .name = option_specs[id].name,
+                             .has_arg = option_specs[id].value ? required_argument : no_argument,
+                             .val = code_of(id) };
 
     /* Operands move to the front of argv, over words that getopt has passed. */
     *arguments = (struct arguments){ .operands = argv + 1 };
@@ -89,11 +116,11 @@ static bool split_words(struct arguments *arguments, int argc, char **argv)
         if (code == OPERAND_CODE)
             arguments->operands[arguments->n_operands++] = optarg;
         else if (id == OPTION_COUNT)
-            return refuse_option(code, word);
+            return refuse_option(arguments, code, word);
         else if (arguments->options[id] && !(TAKES(id) & COMMON_OPTIONS))
-            return fail_usage("--%s is given twice", specs[id].name);
+            return fail_usage("--%s is given twice", option_specs[id].name);
         else
-            arguments->options[id] = specs[id].value ? optarg : "";
+            arguments->options[id] = option_specs[id].value ? optarg : "";
     }
     while (optind < argc)
         arguments->operands[arguments->n_operands++] = argv[optind++];
@@ -106,14 +133,41 @@ static const char *take_operand(struct arguments *arguments)
     return *arguments->operands++;
 }
 
+const struct command *command_find(const char *name)
+{
+    for (size_t i = 0; commands[i]; i++)
+        if (strcmp(name, commands[i]->name) == 0)
+            return commands[i];
+    return NULL;
+}
+
+static bool refuse_command(const char *name)
+{
+    /* What other tools call them. */
+    static const char *const synonyms[][2] = {
+        { "list", "ls" },    { "keys", "ls" },       { "delete", "rm" },    { "del", "rm" },
+        { "remove", "rm" },  { "copy", "cp" },       { "cat", "get" },      { "save", "get" },
+        { "load", "put" },   { "info", "show" },     { "inspect", "show" }, { "status", "stats" },
+        { "ps", "clients" }, { "shutdown", "stop" }, { "help", "help" },
+    };
+    struct suggestion nearest = suggestion_for(name, strlen(name));
+
+    for (size_t i = 0; commands[i]; i++)
+        suggestion_consider(&nearest, commands[i]->name, commands[i]->name);
+    for (size_t i = 0; i < ARRAY_SIZE(synonyms); i++)
+        suggestion_consider(&nearest, synonyms[i][0], synonyms[i][1]);
+    if (nearest.best)
+        return fail_usage("unknown command %s; did you mean '%s'?", phrase_quote(name).text,
+                          nearest.best);
+    return fail_usage("unknown command %s", phrase_quote(name).text);
+}
+
 static bool take_command(struct arguments *arguments)
 {
     const char *name = take_operand(arguments);
 
-    for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-        if (strcmp(name, commands[i]->name) == 0)
-            arguments->command = commands[i];
-    return arguments->command || fail_usage("unknown command %s", phrase_quote(name).text);
+    arguments->command = command_find(name);
+    return arguments->command || refuse_command(name);
 }
 
 static bool check_against_command(const struct arguments *arguments)
@@ -124,7 +178,7 @@ static bool check_against_command(const struct arguments *arguments)
         return fail_usage("a command is missing");
     for (int id = 0; id < OPTION_COUNT; id++)
         if (arguments->options[id] && !(TAKES(id) & (command->options | COMMON_OPTIONS)))
-            return fail_usage("%s does not take --%s", command->name, specs[id].name);
+            return fail_usage("%s does not take --%s", command->name, option_specs[id].name);
     if (arguments->n_operands < command->min_operands)
         return fail_usage("%s needs %s", command->name, command->operands);
     if (arguments->n_operands > command->max_operands)
@@ -149,7 +203,7 @@ static void print_options(unsigned options)
 {
     puts("\nOptions:");
     for (int id = 0; id < OPTION_COUNT; id++) {
-        const struct option_spec *spec = &specs[id];
+        const struct option_spec *spec = &option_specs[id];
 
         if (!(options & TAKES(id)))
             continue;
@@ -164,7 +218,7 @@ static void print_overview(void)
     puts("Usage: tpier [--socket PATH] COMMAND [ARGUMENTS]\n\n"
          "Puts, gets, copies and inspects the tensors that a tensorpier daemon holds.\n\n"
          "Commands:");
-    for (size_t i = 0; i < ARRAY_SIZE(commands); i++) {
+    for (size_t i = 0; commands[i]; i++) {
         int used = printf("  %s %s", commands[i]->name, commands[i]->operands);
 
         printf("%*s%s\n", HELP_COLUMN - used, "", commands[i]->summary);
@@ -196,10 +250,56 @@ bool arguments_device(const struct arguments *arguments, DLDevice *device)
            fail_usage("--device: %s", tpier_last_error());
 }
 
+bool arguments_duration(const struct arguments *arguments, enum option_id option, int64_t *duration)
+{
+    const char *text = arguments->options[option];
+    char *end;
+
+    if (!text)
+        return true;
+
+    const double nanoseconds = strtod(text, &end) * SECOND;
+    if (end == text || *end || !(nanoseconds >= 0))
+        return fail_usage("--%s %s: expected seconds, such as 2.5, or inf",
+                          option_specs[option].name, phrase_quote(text).text);
+    *duration = nanoseconds < (double)(INT64_MAX / 2) ? (int64_t)nanoseconds : TPIER_FOREVER;
+    return true;
+}
+
+bool arguments_interval(const struct arguments *arguments, int64_t *interval)
+{
+    return (arguments_duration(arguments, OPTION_INTERVAL, interval) &&
+            *interval >= 10 * MILLISECOND) ||
+           fail_usage("--interval %s: expected seconds, and at least 0.01",
+                      phrase_quote(arguments->options[OPTION_INTERVAL]).text);
+}
+
+bool arguments_updates(const struct arguments *arguments, uint64_t *count)
+{
+    const char *text = arguments->options[OPTION_UPDATES];
+    char *end;
+
+    if (!text)
+        return true;
+
+    const long long value = strtoll(text, &end, 10);
+    *count = (uint64_t)value;
+    return (!*end && value > 0) ||
+           fail_usage("--count %s: expected a whole number above 0", phrase_quote(text).text);
+}
+
+tpier_connection_options arguments_connection_options(const struct arguments *arguments)
+{
+    return (tpier_connection_options){
+        .size = sizeof(tpier_connection_options),
+        .socket = arguments->options[OPTION_SOCKET],
+        .never_start = !arguments->command->starts_daemon,
+    };
+}
+
 bool arguments_connect(const struct arguments *arguments, tpier_connection **connection)
 {
-    return succeeded(tpier_connection_open(
-        TPIER_OPTIONS(tpier_connection_options, .socket = arguments->options[OPTION_SOCKET],
-                      .never_start = !arguments->command->starts_daemon),
-        connection));
+    const tpier_connection_options options = arguments_connection_options(arguments);
+
+    return succeeded(tpier_connection_open(&options, connection));
 }

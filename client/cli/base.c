@@ -1,7 +1,10 @@
 #include "base.h"
 
+#include "display/escape.h"
+#include "display/progress.h"
 #include "phrase.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -42,6 +45,11 @@ void failure_add_tensor(const char *name)
         failure_add_context("tensor %s", phrase_quote(name).text);
 }
 
+const char *failure_message(void)
+{
+    return message;
+}
+
 enum exit_status failure_report(void)
 {
     if (message[0])
@@ -59,6 +67,7 @@ void complain(const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
 
+    progress_hide();
     fputs("tpier: ", stderr);
     print_escaped(stderr, text);
     fputc('\n', stderr);
@@ -71,4 +80,27 @@ void *allocated(void *memory)
         exit(STATUS_FAILED);
     }
     return memory;
+}
+
+char *format_text_list(const char *format, va_list arguments)
+{
+    char *text;
+
+    return allocated(vasprintf(&text, format, arguments) < 0 ? NULL : text);
+}
+
+char *format_text(const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    char *text = format_text_list(format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+bool flush_output(void)
+{
+    return (fflush(stdout) == 0 && !ferror(stdout)) ||
+           fail("cannot write to standard output: %s", strerror(errno));
 }

@@ -1,5 +1,6 @@
 /* tpier: the command line of tensorpier. It uses libtpier through the public header alone. */
 #include "arguments.h"
+#include "completion/completion.h"
 #include "document.h"
 
 #include <errno.h>
@@ -38,10 +39,7 @@ static bool run(const struct arguments *arguments)
         printf("tpier %s\n", tpier_version());
     else if (!arguments->command->run(arguments))
         return false;
-
-    if (fflush(stdout) != 0 || ferror(stdout))
-        return fail("cannot write to standard output: %s", strerror(errno));
-    return true;
+    return flush_output();
 }
 
 int main(int argc, char **argv)
@@ -49,6 +47,8 @@ int main(int argc, char **argv)
     struct arguments arguments = { 0 };
 
     prepare_process();
+    if (argc == 4 && strcmp(argv[1], COMPLETION_WORD) == 0)
+        return occupy_standard_streams() ? completion_print(argv[2], argv[3]) : STATUS_FAILED;
     if (occupy_standard_streams() && arguments_parse(&arguments, argc, argv) && run(&arguments))
         return STATUS_DONE;
 

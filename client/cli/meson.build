@@ -1,14 +1,34 @@
 jansson = dependency('jansson', version: '>= 2.11', static: for_wheel)
+libpng = dependency('libpng', static: for_wheel, required: get_option('png'))
 
 tpier_cli = executable(
   'tpier',
   'arguments.c', 'base.c', 'document.c', 'main.c', 'phrase.c', 'selection.c', 'slice.c',
-  'commands/cp.c', 'commands/get.c', 'commands/ls.c', 'commands/put.c', 'commands/rm.c',
-  'commands/show.c', 'commands/stats.c', 'commands/stop.c',
-  'display/scalar.c', 'display/table.c', 'display/values.c',
+  'suggestion.c',
+  'commands/channels.c', 'commands/clients.c', 'commands/cp.c', 'commands/doctor.c',
+  'commands/get.c', 'commands/ls.c', 'commands/put.c', 'commands/rm.c', 'commands/show.c',
+  'commands/stats.c', 'commands/stop.c', 'commands/top.c', 'commands/watch.c',
+  'completion/completion.c', 'completion/shell.c',
+  'display/escape.c', 'display/picture.c', 'display/progress.c', 'display/scalar.c',
+  'display/screen.c', 'display/table.c', 'display/values.c',
+  'doctor/connection.c', 'doctor/findings.c', 'doctor/gpus.c', 'doctor/limits.c',
   'files/input.c', 'files/load.c', 'files/manifest.c', 'files/npy.c', 'files/npy_header.c',
   'files/output.c', 'files/packed.c', 'files/safetensors_read.c', 'files/safetensors_write.c',
-  'files/temporary.c',
-  dependencies: [tpier_static, jansson, cc.find_library('m')],
+  'files/temporary.c', libpng.found() ? 'files/png_write.c' : 'files/png_absent.c',
+  'numbers/decode.c', 'numbers/image.c', 'numbers/pieces.c', 'numbers/summary.c',
+  'reports/channels.c', 'reports/clients.c', 'reports/counters.c', 'reports/keys.c',
+  'reports/metrics.c', 'reports/record.c',
+  'top/console.c', 'top/dashboard.c',
+  dependencies: [tpier_static, jansson, libpng, cc.find_library('m')],
   install: true,
+)
+
+if for_wheel
+  subdir_done()
+endif
+
+install_data(
+  'completion/tpier.bash',
+  rename: 'tpier',
+  install_dir: get_option('datadir') / 'bash-completion/completions',
 )

@@ -1,12 +1,15 @@
 #include "phrase.h"
 
 #include <inttypes.h>
+#include <pwd.h>
 #include <string.h>
-#include <wchar.h>
+#include <time.h>
 
 enum {
     QUOTE_LIMIT = 256,
-    ESCAPE_WIDTH = sizeof "\\xff" - 1,
+    MINUTE = 60,
+    HOUR = 60 * MINUTE,
+    DAY = 24 * HOUR,
 };
 
 struct phrase phrase_size(uint64_t bytes)
@@ -72,54 +75,72 @@ struct phrase phrase_quote(const char *text)
     return phrase;
 }
 
-/* These count as printable, yet reorder the rest of the line. */
-static bool changes_direction(wchar_t character)
+struct phrase phrase_duration(double seconds)
 {
-    return (character >= 0x202a && character <= 0x202e) ||
-           (character >= 0x2066 && character <= 0x2069);
+    const int64_t whole = (int64_t)seconds;
+    struct phrase phrase;
+
+    if (whole < MINUTE)
+        snprintf(phrase.text, sizeof phrase.text, "%" PRId64 "s", whole);
+    else if (whole < HOUR)
+        snprintf(phrase.text, sizeof phrase.text, "%" PRId64 "m%02" PRId64 "s", whole / MINUTE,
+                 whole % MINUTE);
+    else if (whole < DAY)
+        snprintf(phrase.text, sizeof phrase.text, "%" PRId64 "h%02" PRId64 "m", whole / HOUR,
+                 whole % HOUR / MINUTE);
+    else
+        snprintf(phrase.text, sizeof phrase.text, "%" PRId64 "d%02" PRId64 "h", whole / DAY,
+                 whole % DAY / HOUR);
+    return phrase;
 }
 
-struct glyph {
-    size_t length;
-    size_t width;
-    bool escaped;
-};
-
-static struct glyph first_glyph(const char *text)
+struct phrase phrase_time_of_day(void)
 {
-    mbstate_t state = { 0 };
-    wchar_t character;
-    size_t available = strnlen(text, MB_CUR_MAX);
-    size_t length = mbrtowc(&character, text, available, &state);
-    int width = length <= available && !changes_direction(character) ? wcwidth(character) : -1;
+    const time_t now = time(NULL);
+    struct phrase phrase;
+    struct tm local;
 
-    if (width < 0)
-        return (struct glyph){ .length = 1, .width = ESCAPE_WIDTH, .escaped = true };
-    return (struct glyph){ .length = length, .width = (size_t)width };
+    strftime(phrase.text, sizeof phrase.text, "%T", localtime_r(&now, &local));
+    return phrase;
 }
 
-void print_escaped(FILE *stream, const char *text)
+struct phrase phrase_rate(double per_second)
 {
-    while (*text) {
-        struct glyph glyph = first_glyph(text);
+    struct phrase phrase;
 
-        if (glyph.escaped)
-            fprintf(stream, "\\x%02x", (unsigned char)*text);
-        else
-            fwrite(text, 1, glyph.length, stream);
-        text += glyph.length;
-    }
+    if (per_second >= 999950)
+        snprintf(phrase.text, sizeof phrase.text, "%.1fM/s", per_second / 1e6);
+    else if (per_second >= 9999.5)
+        snprintf(phrase.text, sizeof phrase.text, "%.1fk/s", per_second / 1e3);
+    else
+        snprintf(phrase.text, sizeof phrase.text, "%.*f/s", per_second > 0 && per_second < 10,
+                 per_second);
+    return phrase;
 }
 
-size_t escaped_width(const char *text)
+struct phrase phrase_count(uint64_t count, const char *noun)
 {
-    size_t width = 0;
+    struct phrase phrase;
 
-    while (*text) {
-        struct glyph glyph = first_glyph(text);
+    snprintf(phrase.text, sizeof phrase.text, "%" PRIu64 " %s%s", count, noun,
+             count == 1 ? "" : "s");
+    return phrase;
+}
 
-        width += glyph.width;
-        text += glyph.length;
-    }
-    return width;
+/* A look-up may go over the network, and thousands of clients are mostly one user's. */
+struct phrase phrase_user(uid_t uid)
+{
+    static struct phrase latest;
+    static uid_t latest_uid;
+
+    if (*latest.text && uid == latest_uid)
+        return latest;
+
+    const struct passwd *user = getpwuid(uid);
+    if (user)
+        snprintf(latest.text, sizeof latest.text, "%s", user->pw_name);
+    else
+        snprintf(latest.text, sizeof latest.text, "%u", uid);
+    latest_uid = uid;
+    return latest;
 }

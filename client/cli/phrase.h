@@ -1,7 +1,8 @@
-/* Names, numbers and users' text, written for people. Text is UTF-8, whatever the locale. */
+/* Names, numbers and users' text, written for people. */
 #pragma once
 
 #include <stdio.h>
+#include <sys/types.h>
 #include <tpier.h>
 
 /* A short text returned by value, so that it can be an argument of a format. */
@@ -23,8 +24,17 @@ struct phrase phrase_device(const tpier_tensor *tensor);
 /* In quotes, and shortened with "..." if it is long. Printing it still takes print_escaped(). */
 struct phrase phrase_quote(const char *text);
 
-/* Prints users' text, with "\xNN" for each byte that is not part of a visible character. */
-void print_escaped(FILE *stream, const char *text);
+/* "42s", "3m07s", "5h20m" or "2d03h". */
+struct phrase phrase_duration(double seconds);
 
-/* The columns that print_escaped() fills. */
-size_t escaped_width(const char *text);
+/* The local time now: "14:05:09". */
+struct phrase phrase_time_of_day(void);
+
+/* "2.5/s", "300/s" or "1.2M/s". */
+struct phrase phrase_rate(double per_second);
+
+/* "1 key", or "2 keys". */
+struct phrase phrase_count(uint64_t count, const char *noun);
+
+/* The user's name, or else number. */
+struct phrase phrase_user(uid_t uid);

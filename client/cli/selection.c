@@ -88,20 +88,28 @@ static bool select_from(const struct selection *selection, const tpier_record *w
     return ok;
 }
 
-bool selection_fetch(const struct selection *selection, tpier_connection *connection,
-                     const char *key, int64_t timeout, tpier_record **record)
+static bool selection_is_whole(const struct selection *selection)
 {
-    tpier_record *whole;
+    return !selection->name && !selection->slice.n_items && !selection->n_axes;
+}
 
-    if (!succeeded(tpier_key_get(connection, key,
-                                 TPIER_OPTIONS(tpier_get_options, .timeout = timeout), &whole)))
-        return false;
-    if (!selection->name && !selection->slice.n_items && !selection->n_axes) {
-        *record = whole;
+bool selection_narrow(const struct selection *selection, const char *key, tpier_record **record)
+{
+    tpier_record *whole = *record;
+
+    if (selection_is_whole(selection))
         return true;
-    }
+    *record = NULL;
 
     bool ok = select_from(selection, whole, record);
     tpier_record_release(whole);
     return ok || fail_within("key %s", phrase_quote(key).text);
+}
+
+bool selection_fetch(const struct selection *selection, tpier_connection *connection,
+                     const char *key, int64_t timeout, tpier_record **record)
+{
+    return succeeded(tpier_key_get(connection, key,
+                                   TPIER_OPTIONS(tpier_get_options, .timeout = timeout), record)) &&
+           selection_narrow(selection, key, record);
 }

@@ -13,6 +13,10 @@ struct selection {
 
 MUST_USE bool selection_parse(struct selection *selection, const struct arguments *arguments);
 
+/* Replaces a key's record by the part that is asked for, or on failure by NULL. */
+MUST_USE bool selection_narrow(const struct selection *selection, const char *key,
+                               tpier_record **record);
+
 /* Gets a key, and gives a record of views, the caller's to release. A name drops the metadata. */
 MUST_USE bool selection_fetch(const struct selection *selection, tpier_connection *connection,
                               const char *key, int64_t timeout, tpier_record **record);

@@ -131,7 +131,7 @@ def test_the_extension_or_else_the_record_tells_the_format(tpier, tmp_path):
 
 
 def test_an_unknown_format_is_wrong_usage(offline):
-    assert "neither .npy nor .safetensors" in offline.misused("get", "x", "-o", "x.npz")
+    assert ".npy, .safetensors or .png" in offline.misused("get", "x", "-o", "x.npz")
     assert "'csv'" in offline.misused("get", "x", "-o", "x", "--format", "csv")
     assert "needs -o" in offline.misused("get", "x", "--format", "npy")
 

@@ -5,6 +5,7 @@ import unicodedata
 from unittest.mock import ANY
 
 import pytest
+from harness import PATIENCE_S, wait_until
 from safetensors.numpy import save
 from tensor_files import counting, entry, raw_safetensors
 
@@ -35,6 +36,9 @@ def test_ls_json(tpier, device):
             "writable": True,
             "on_host": device == "cpu",
             "on_gpu": device != "cpu",
+            "ephemeral": False,
+            "evictable": False,
+            "ttl": None,
         }
     ]
 
@@ -47,6 +51,30 @@ def test_ls_aligns_wide_characters(tpier):
         "model        1        2  2.4 KiB  host    yes\n"
         "模型         2        1     12 B  host    no\n"
     )
+
+
+def test_put_sets_a_lifetime_that_listings_show(tpier):
+    tpier.put("cache", counting(1), "--ttl", "7000", "--evictable")
+    tpier.put("lasting", counting(1), "--ttl", "inf")
+    cache, lasting = tpier.json("ls")
+    assert (cache["evictable"], lasting["evictable"], lasting["ttl"]) == (True, False, None)
+    assert 6000 < tpier.json("show", "cache")["ttl"] <= cache["ttl"] <= 7000
+    for words in ["ls"], ["show", "cache"]:
+        assert re.search(r"  1h\d\dm left, evictable$", tpier.text(*words), re.M)
+
+    tpier.put("brief", counting(1), "--ttl", "0.01")
+    wait_until(lambda: not tpier.listed("brief"))
+
+
+@pytest.mark.parametrize(
+    ("key", "cause"), [("k" * 1025, "1024"), ("", "empty")], ids=["long", "empty"]
+)
+def test_put_refuses_a_bad_key_before_it_loads(tpier, key, cause):
+    with tpier.start("put", key, "-") as process:
+        process.stdin.write(raw_safetensors({"never sent": entry("U8", [9], 0, 9)}))
+        process.stdin.flush()
+        assert process.wait(PATIENCE_S) == 1
+        assert cause in process.stderr.read().decode()
 
 
 def test_ls_sorts_and_filters(tpier):
@@ -65,6 +93,7 @@ def test_show(tpier):
         "writable  no\n"
         "tensors   2\n"
         "size      2.4 KiB\n"
+        "holders   0\n"
         "\n"
         "METADATA  VALUE\n"
         "step      7\n"
@@ -72,13 +101,17 @@ def test_show(tpier):
         "NAME  DTYPE    SHAPE     STRIDES  OFFSET  DEVICE     SIZE\n"
         "w     float32  (20, 30)  (30, 1)       0  cpu     2.3 KiB\n"
         "b     int32    (3,)      (1,)          0  cpu        12 B\n"
+        "\n"
+        "NAME  MIN  MAX   MEAN  NAN  INF\n"
+        "w       0  599  299.5    0    0\n"
+        "b       0    2      1    0    0\n"
     )
     assert "'absent'" in tpier.fails("show", "absent")
 
 
 def test_show_json(tpier, device):
     tpier.put("model", MODEL, "--device", device)
-    place = {"byte_offset": 0, "device": device}
+    place = {"byte_offset": 0, "device": device, "nan_count": 0, "inf_count": 0, "min": 0}
     assert tpier.json("show", "model") == {
         "key": "model",
         "version": 1,
@@ -88,9 +121,16 @@ def test_show_json(tpier, device):
         "metadata": {"step": "7"},
         "tensors": [
             {"name": "w", "dtype": "float32", "shape": [20, 30], "strides": [30, 1], "nbytes": 2400}
+            | {"max": 599, "mean": 299.5}
             | place,
-            {"name": "b", "dtype": "int32", "shape": [3], "strides": [1], "nbytes": 12} | place,
+            {"name": "b", "dtype": "int32", "shape": [3], "strides": [1], "nbytes": 12}
+            | {"max": 2, "mean": 1}
+            | place,
         ],
+        "ephemeral": False,
+        "evictable": False,
+        "ttl": None,
+        "holders": [],
     }
 
 

@@ -6,7 +6,8 @@ import pytest
 from harness import TPIERD, accepts
 from tensor_files import counting, npy_bytes
 
-COMMANDS = ["put", "get", "cp", "ls", "show", "rm", "stats", "stop"]
+COMMANDS = ["put", "get", "cp", "ls", "show", "rm", "watch", "stats", "clients", "channels"]
+COMMANDS += ["top", "doctor", "stop"]
 ARRAY = npy_bytes(counting(3))
 
 
@@ -34,6 +35,20 @@ def test_version(offline):
     [
         ("", "a command is missing"),
         ("fetch x", "unknown command 'fetch'"),
+        ("chanels", "did you mean 'channels'?"),
+        ("shwo x", "did you mean 'show'?"),
+        ("doc", "did you mean 'doctor'?"),
+        ("LS", "did you mean 'ls'?"),
+        ("remove x", "did you mean 'rm'?"),
+        ("ls --jsno", "did you mean --json?"),
+        ("ls -json", "did you mean --json?"),
+        ("put x y --tll=5", "did you mean --ttl?"),
+        ("put x y --ttl 0", "above 0"),
+        ("put x y --ttl 5m", "expected seconds"),
+        ("top --interval 0", "at least 0.01"),
+        ("top --interval inf", "at least 0.01"),
+        ("watch x --count 0", "above 0"),
+        ("stats --json --prometheus", "choose either"),
         ("put x", "put needs KEY FILE"),
         ("rm", "rm needs NAME..."),
         ("show a b", "unexpected argument 'b'"),
@@ -50,6 +65,11 @@ def test_wrong_usage(offline, words, cause):
     assert cause in offline.misused(*words.split())
 
 
+@pytest.mark.parametrize("words", ["frobnicate", "x", "ls --tll", "ls --zzzz", "z" * 99])
+def test_nothing_far_off_is_suggested(offline, words):
+    assert "mean" not in offline.misused(*words.split())
+
+
 def test_the_socket_goes_before_or_after_the_command(tpier):
     path = tpier.environment["TPIER_SOCKET"]
     tpier.environment |= {"TPIER_SOCKET": f"{path}.nobody", "POSIXLY_CORRECT": "1"}
@@ -62,7 +82,7 @@ def test_only_put_starts_a_daemon_and_stop_ends_it(offline, runtime_dir):
     offline.environment["TPIER_DAEMON"] = str(TPIERD)
     path = runtime_dir / "tensorpier/socket"
     try:
-        for words in ["get x", "cp x y", "ls", "show x", "rm x", "stats", "stop"]:
+        for words in ["get x", "cp x y", "ls", "show x", "rm x", "stats", "stop", "top", "watch x"]:
             assert str(path) in offline.fails(*words.split())
         assert "neither" in offline.fails("put", "x", "-", pipe_in=b"not a tensor")
         assert "nobody" in offline.fails("put", "x", "-", "--socket", "nobody", pipe_in=ARRAY)

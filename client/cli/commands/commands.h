@@ -3,7 +3,10 @@
 
 #include "arguments.h"
 
+extern const struct command command_channels;
+extern const struct command command_clients;
 extern const struct command command_cp;
+extern const struct command command_doctor;
 extern const struct command command_get;
 extern const struct command command_ls;
 extern const struct command command_put;
@@ -11,3 +14,5 @@ extern const struct command command_rm;
 extern const struct command command_show;
 extern const struct command command_stats;
 extern const struct command command_stop;
+extern const struct command command_top;
+extern const struct command command_watch;

@@ -146,6 +146,7 @@ const struct command command_cp = {
                "key, and the source is broadcast and converted to fit that slice of it.\n",
     .min_operands = 2,
     .max_operands = 2,
+    .kinds = { WORD_KEY, WORD_KEY },
     .options = TAKES(OPTION_NAME) | TAKES(OPTION_SLICE) | TAKES(OPTION_PERMUTE) |
                TAKES(OPTION_DTYPE) | TAKES(OPTION_DEVICE) | TAKES(OPTION_WRITABLE) |
                TAKES(OPTION_INTO) | TAKES(OPTION_INTO_NAME),

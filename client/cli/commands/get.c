@@ -1,17 +1,25 @@
+#include "clock.h"
 #include "commands/commands.h"
+#include "display/escape.h"
+#include "display/progress.h"
 #include "display/values.h"
 #include "files/npy.h"
+#include "files/png_write.h"
 #include "files/safetensors.h"
 #include "phrase.h"
+#include "reports/record.h"
 #include "selection.h"
 
 #include <string.h>
 #include <strings.h>
 
+#define RETRY_PAUSE (20 * MILLISECOND)
+
 enum file_format {
     FORMAT_TO_SUIT_RECORD,
     FORMAT_NPY,
     FORMAT_SAFETENSORS,
+    FORMAT_PNG,
 };
 
 struct request {
@@ -21,24 +29,14 @@ struct request {
     enum file_format format;
 };
 
-static bool parse_wait(const char *text, int64_t *timeout)
-{
-    char *end;
-    double nanoseconds = strtod(text, &end) * 1e9;
-
-    if (end == text || *end || !(nanoseconds >= 0))
-        return fail_usage("--wait %s: expected seconds, such as 2.5, or inf",
-                          phrase_quote(text).text);
-    *timeout = nanoseconds < (double)INT64_MAX ? (int64_t)nanoseconds : TPIER_FOREVER;
-    return true;
-}
-
 static bool find_format(const char *name, enum file_format *format)
 {
     if (strcasecmp(name, "npy") == 0)
         *format = FORMAT_NPY;
     else if (strcasecmp(name, "safetensors") == 0)
         *format = FORMAT_SAFETENSORS;
+    else if (strcasecmp(name, "png") == 0)
+        *format = FORMAT_PNG;
     else
         return false;
     return true;
@@ -50,11 +48,11 @@ static bool parse_format(const char *path, const char *name, enum file_format *f
         return !name || fail_usage("--format needs -o");
     if (name)
         return find_format(name, format) ||
-               fail_usage("--format %s: expected npy or safetensors", phrase_quote(name).text);
+               fail_usage("--format %s: expected npy, safetensors or png", phrase_quote(name).text);
 
     const char *dot = strrchr(path, '.');
     return !dot || strchr(dot, '/') || find_format(dot + 1, format) ||
-           fail_usage("%s ends in neither .npy nor .safetensors; choose one with --format",
+           fail_usage("%s does not end in .npy, .safetensors or .png; choose one with --format",
                       phrase_quote(path).text);
 }
 
@@ -64,7 +62,7 @@ static bool parse_request(struct request *request, const struct arguments *argum
 
     *request = (struct request){ .key = arguments->operands[0] };
     return selection_parse(&request->selection, arguments) &&
-           (!options[OPTION_WAIT] || parse_wait(options[OPTION_WAIT], &request->timeout)) &&
+           arguments_duration(arguments, OPTION_WAIT, &request->timeout) &&
            parse_format(options[OPTION_OUTPUT], options[OPTION_FORMAT], &request->format);
 }
 
@@ -79,16 +77,20 @@ static bool is_bare_array(const struct request *request, const tpier_record_info
 static bool save_record(const struct request *request, tpier_connection *connection,
                         const tpier_record *record, struct output *output)
 {
+    const tpier_record_info *info = tpier_record_describe(record);
+    enum file_format format = request->format;
     tpier_named_tensor only;
-    bool as_npy = request->format == FORMAT_TO_SUIT_RECORD
-                      ? is_bare_array(request, tpier_record_describe(record))
-                      : request->format == FORMAT_NPY;
 
-    if (!as_npy)
+    if (format == FORMAT_TO_SUIT_RECORD)
+        format = is_bare_array(request, info) ? FORMAT_NPY : FORMAT_SAFETENSORS;
+    progress_begin("saving", record_total_bytes(info));
+    if (format == FORMAT_SAFETENSORS)
         return safetensors_write(output, connection, record);
     if (!pick_tensor(record, NULL, "--name", &only))
-        return fail_within(".npy holds one tensor");
-    return npy_write(output, connection, only.tensor) || fail_within_tensor(only.name);
+        return fail_within("%s holds one tensor", format == FORMAT_NPY ? ".npy" : ".png");
+    return (format == FORMAT_NPY ? npy_write(output, connection, only.tensor)
+                                 : png_write(output, connection, only.tensor)) ||
+           fail_within_tensor(only.name);
 }
 
 static bool print_record(tpier_connection *connection, const tpier_record *record)
@@ -122,9 +124,28 @@ static bool deliver(const struct request *request, tpier_connection *connection,
     bool ok = output ? save_record(request, connection, record, output)
                      : print_record(connection, record);
     tpier_record_release(record);
-    if (!ok)
-        return fail_within("key %s", phrase_quote(request->key).text);
-    return !output || output_commit(output);
+    ok = ok ? !output || output_commit(output)
+            : fail_within("key %s", phrase_quote(request->key).text);
+    progress_end();
+    return ok;
+}
+
+/* Takes from `*timeout` the time that the daemon took to appear. */
+static bool await_daemon(const struct arguments *arguments, int64_t *timeout,
+                         tpier_connection **connection)
+{
+    const tpier_connection_options options = arguments_connection_options(arguments);
+    const int64_t deadline = clock_read() + *timeout;
+    tpier_status status;
+
+    while ((status = tpier_connection_open(&options, connection)) == TPIER_ERR_CONNECTION &&
+           (*timeout < 0 || clock_read() < deadline))
+        clock_pause(RETRY_PAUSE);
+
+    const int64_t left = deadline - clock_read();
+    if (*timeout > 0)
+        *timeout = MAX(left, 1);
+    return succeeded(status);
 }
 
 static bool run_get(const struct arguments *arguments)
@@ -136,7 +157,7 @@ static bool run_get(const struct arguments *arguments)
 
     /* The file comes first, so that a wrong path fails before any waiting. */
     bool ok = parse_request(&request, arguments) && (!path || output_open(&output, path)) &&
-              arguments_connect(arguments, &connection) &&
+              await_daemon(arguments, &request.timeout, &connection) &&
               deliver(&request, connection, path ? &output : NULL);
     tpier_connection_release(connection);
     output_close(&output);
@@ -148,9 +169,11 @@ const struct command command_get = {
     .operands = "KEY",
     .summary = "Print a key's tensors, or save them",
     .details = "FILE's extension tells its format. Without one, a lone array is written as .npy,\n"
-               "and anything else as .safetensors. A file is replaced whole or not at all.\n",
+               "and anything else as .safetensors. A file is replaced whole or not at all.\n"
+               "A .png takes one tensor shaped (H, W), (H, W, C) or (C, H, W).\n",
     .min_operands = 1,
     .max_operands = 1,
+    .kinds = { WORD_KEY },
     .options = TAKES(OPTION_NAME) | TAKES(OPTION_SLICE) | TAKES(OPTION_WAIT) |
                TAKES(OPTION_OUTPUT) | TAKES(OPTION_FORMAT),
     .run = run_get,

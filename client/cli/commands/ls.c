@@ -1,55 +1,29 @@
 #include "commands/commands.h"
-#include "display/table.h"
-#include "document.h"
-#include "phrase.h"
-
-#include <inttypes.h>
-
-static const char *describe_memory(const tpier_key_info *key)
-{
-    if (key->on_gpu)
-        return key->on_host ? "host+gpu" : "gpu";
-    return key->on_host ? "host" : "-";
-}
+#include "reports/keys.h"
 
 static bool add_row(const tpier_key_info *key, void *table)
 {
-    table_add(table, "%s", key->key);
-    table_add(table, "%" PRIu64, key->version);
-    table_add(table, "%" PRIu64, key->n_tensors);
-    table_add(table, "%s", phrase_size(key->nbytes).text);
-    table_add(table, "%s", describe_memory(key));
-    table_add(table, "%s", key->writable ? "yes" : "no");
+    json_t *object = key_to_json(key);
+
+    keys_add_row(table, object);
+    json_decref(object);
     return true;
 }
 
 static bool list_as_table(tpier_connection *connection, const char *prefix)
 {
-    static const struct table_column columns[] = {
-        { "KEY", false }, { "VERSION", true }, { "TENSORS", true },
-        { "SIZE", true }, { "MEMORY", false }, { "WRITABLE", false },
-    };
-    struct table table = TABLE_OF(columns);
+    struct table table = keys_table();
     bool ok = succeeded(tpier_key_list(connection, prefix, add_row, &table));
 
-    if (ok)
-        table_print(&table);
-    table_deinit(&table);
+    if (!ok)
+        table_truncate(&table, 0);
+    table_finish(&table);
     return ok;
 }
 
 static bool add_object(const tpier_key_info *key, void *array)
 {
-    json_t *object = json_object();
-
-    json_object_set_new(object, "key", json_string(key->key));
-    document_set_count(object, "version", key->version);
-    document_set_count(object, "tensor_count", key->n_tensors);
-    document_set_count(object, "nbytes", key->nbytes);
-    json_object_set_new(object, "writable", json_boolean(key->writable));
-    json_object_set_new(object, "on_host", json_boolean(key->on_host));
-    json_object_set_new(object, "on_gpu", json_boolean(key->on_gpu));
-    json_array_append_new(array, object);
+    json_array_append_new(array, key_to_json(key));
     return true;
 }
 
@@ -83,6 +57,7 @@ const struct command command_ls = {
     .operands = "[PREFIX]",
     .summary = "List the keys, or those that begin with PREFIX",
     .max_operands = 1,
+    .kinds = { WORD_KEY },
     .options = TAKES(OPTION_JSON),
     .run = run_ls,
 };

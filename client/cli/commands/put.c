@@ -10,21 +10,49 @@ static bool fail_within_file(const char *path)
     return fail_within("%s", strcmp(path, "-") == 0 ? "standard input" : phrase_quote(path).text);
 }
 
-static bool publish(const struct arguments *arguments, const struct manifest *manifest,
-                    struct input *input, DLDevice device)
+struct request {
+    DLDevice device;
+    tpier_put_options options;
+};
+
+static bool parse_request(struct request *request, const struct arguments *arguments)
 {
-    const tpier_put_options *options =
-        TPIER_OPTIONS(tpier_put_options, .writable = arguments->options[OPTION_WRITABLE] != NULL);
-    tpier_connection *connection;
-    tpier_record *record = NULL;
+    int64_t ttl = TPIER_FOREVER;
 
-    if (!arguments_connect(arguments, &connection))
+    if (!arguments_device(arguments, &request->device) ||
+        !arguments_duration(arguments, OPTION_TTL, &ttl))
         return false;
+    request->options = (tpier_put_options){
+        .size = sizeof request->options,
+        .writable = arguments->options[OPTION_WRITABLE] != NULL,
+        .evictable = arguments->options[OPTION_EVICTABLE] != NULL,
+        .ttl = MAX(ttl, 0),
+    };
+    return ttl || fail_usage("--ttl must be above 0");
+}
 
-    bool ok =
-        load_record(connection, manifest, input, device, &record)
-            ? succeeded(tpier_key_put(connection, arguments->operands[0], record, options, NULL))
-            : fail_within_file(arguments->operands[1]);
+/* Asks for a version that cannot exist, so that a bad key costs no loading. */
+static bool check_key(tpier_connection *connection, const char *key)
+{
+    tpier_record *none;
+    const tpier_status status = tpier_key_get(
+        connection, key, TPIER_OPTIONS(tpier_get_options, .newer_than = UINT64_MAX, .peek = true),
+        &none);
+
+    return status == TPIER_ERR_NOT_FOUND || succeeded(status);
+}
+
+static bool publish(const struct arguments *arguments, const struct request *request,
+                    const struct manifest *manifest, struct input *input)
+{
+    const char *key = arguments->operands[0];
+    tpier_connection *connection = NULL;
+    tpier_record *record = NULL;
+    bool ok = arguments_connect(arguments, &connection) && check_key(connection, key) &&
+              (load_record(connection, manifest, input, request->device, &record) ||
+               fail_within_file(arguments->operands[1])) &&
+              succeeded(tpier_key_put(connection, key, record, &request->options, NULL));
+
     tpier_record_release(record);
     tpier_connection_release(connection);
     return ok;
@@ -35,9 +63,9 @@ static bool run_put(const struct arguments *arguments)
     const char *path = arguments->operands[1];
     struct manifest manifest;
     struct input input;
-    DLDevice device;
+    struct request request;
 
-    if (!arguments_device(arguments, &device))
+    if (!parse_request(&request, arguments))
         return false;
     if (strcmp(path, "-") == 0 && isatty(STDIN_FILENO))
         return fail_usage("standard input is a terminal; pipe a file into it, or name one");
@@ -45,7 +73,7 @@ static bool run_put(const struct arguments *arguments)
         return fail_within_file(path);
 
     /* The header comes first, so that a wrong file starts no daemon. */
-    bool ok = manifest_read(&manifest, &input) ? publish(arguments, &manifest, &input, device)
+    bool ok = manifest_read(&manifest, &input) ? publish(arguments, &request, &manifest, &input)
                                                : fail_within_file(path);
     manifest_deinit(&manifest);
     input_close(&input);
@@ -60,7 +88,9 @@ const struct command command_put = {
                "If no socket is named and no daemon runs, this starts one.\n",
     .min_operands = 2,
     .max_operands = 2,
-    .options = TAKES(OPTION_DEVICE) | TAKES(OPTION_WRITABLE),
+    .kinds = { WORD_KEY, WORD_FILE },
+    .options =
+        TAKES(OPTION_DEVICE) | TAKES(OPTION_WRITABLE) | TAKES(OPTION_TTL) | TAKES(OPTION_EVICTABLE),
     .starts_daemon = true,
     .run = run_put,
 };

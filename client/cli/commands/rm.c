@@ -29,6 +29,7 @@ const struct command command_rm = {
                "A channel's unread records go with it, and its senders and receivers are closed.\n",
     .min_operands = 1,
     .max_operands = ANY_NUMBER,
+    .kinds = { WORD_KEY, WORD_KEY },
     .options = TAKES(OPTION_CHANNEL),
     .run = run_rm,
 };

@@ -1,154 +1,91 @@
 #include "commands/commands.h"
-#include "display/table.h"
-#include "document.h"
 #include "phrase.h"
+#include "reports/channels.h"
+#include "reports/clients.h"
+#include "reports/counters.h"
+#include "reports/metrics.h"
 
 #include <inttypes.h>
-#include <string.h>
 
-#define COUNT(field)                                \
-    {                                               \
-#field, offsetof(tpier_stats, field), false \
-    }
-#define BYTES(field)                               \
-    {                                              \
-#field, offsetof(tpier_stats, field), true \
-    }
-
-static const struct counter {
-    const char *name;
-    size_t offset;
-    bool is_size;
-} counters[] = {
-    COUNT(pid),
-    COUNT(clients),
-    COUNT(keys),
-    COUNT(channels),
-    COUNT(blocks),
-    BYTES(host_bytes_used),
-    BYTES(host_bytes_resident),
-    BYTES(host_bytes_limit),
-    BYTES(pinned_bytes_used),
-    BYTES(pinned_bytes_reserved),
-    BYTES(pinned_bytes_limit),
-    BYTES(device_bytes_used),
-    BYTES(device_bytes_reserved),
-    COUNT(copies),
-    BYTES(bytes_copied),
-    COUNT(records_discarded),
-    COUNT(keys_evicted),
-    COUNT(keys_expired),
-    BYTES(client_bytes_limit),
-};
-
-_Static_assert(sizeof(tpier_stats) ==
-                   offsetof(tpier_stats, pid) + ARRAY_SIZE(counters) * sizeof(uint64_t),
-               "every counter must be listed");
-
-static uint64_t read_counter(const tpier_stats *stats, const struct counter *counter)
+static void print_counters(const json_t *stats)
 {
-    uint64_t value;
-
-    memcpy(&value, (const char *)stats + counter->offset, sizeof value);
-    return value;
-}
-
-static void print_counters(const tpier_stats *stats)
-{
-    static const struct table_column columns[] = { { NULL, false }, { NULL, true } };
+    static const struct table_column columns[] = { { NULL, COLUMN_NAMES }, { NULL, COLUMN_RIGHT } };
     struct table table = TABLE_OF(columns);
 
-    for (size_t i = 0; i < ARRAY_SIZE(counters); i++) {
-        uint64_t value = read_counter(stats, &counters[i]);
+    for (const struct counter *counter = counters; counter->name; counter++) {
+        const uint64_t value = document_count(stats, counter->name);
 
-        table_add(&table, "%s", counters[i].name);
-        if (counters[i].is_size)
+        table_add(&table, "%s", counter->name);
+        if (counter_is_size(counter))
             table_add(&table, "%s", phrase_size(value).text);
         else
             table_add(&table, "%" PRIu64, value);
     }
-    table_print(&table);
-    table_deinit(&table);
+    table_finish(&table);
 }
 
-static bool add_gpu_row(const tpier_gpu_info *gpu, void *table)
-{
-    if (gpu->device_id < 0)
-        table_add(table, "-");
-    else
-        table_add(table, "cuda:%" PRId32, gpu->device_id);
-    table_add(table, "%s", gpu->name);
-    table_add(table, "%s", phrase_size(gpu->bytes_used).text);
-    table_add(table, "%s", phrase_size(gpu->bytes_reserved).text);
-    table_add(table, "%s", phrase_size(gpu->bytes_limit).text);
-    table_add(table, "%s", gpu->uuid);
-    return true;
-}
-
-static bool report_as_tables(tpier_connection *connection, const tpier_stats *stats, bool with_gpus)
+static void print_gpus(const json_t *gpus)
 {
     static const struct table_column columns[] = {
-        { "DEVICE", false },  { "NAME", false }, { "USED", true },
-        { "RESERVED", true }, { "LIMIT", true }, { "UUID", false },
+        { "DEVICE", 0 },           { "NAME", COLUMN_PROSE },
+        { "USED", COLUMN_RIGHT },  { "RESERVED", COLUMN_RIGHT },
+        { "LIMIT", COLUMN_RIGHT }, { "UUID", COLUMN_PROSE | COLUMN_EXTRA },
     };
-    struct table gpus = TABLE_OF(columns);
-    bool ok = !with_gpus || succeeded(tpier_connection_list_gpus(connection, add_gpu_row, &gpus));
+    struct table table = TABLE_OF(columns);
+    const json_t *gpu;
 
-    if (ok) {
-        print_counters(stats);
-        if (with_gpus)
-            puts(gpus.n_cells ? "" : "\nThe daemon has no GPU.");
-        table_print(&gpus);
+    FOR_EACH_ITEM(gpu, gpus) {
+        table_add(&table, "%s", json_string_value(json_object_get(gpu, "device")) ?: "-");
+        table_add(&table, "%s", document_text(gpu, "name"));
+        table_add(&table, "%s", phrase_size(document_count(gpu, "bytes_used")).text);
+        table_add(&table, "%s", phrase_size(document_count(gpu, "bytes_reserved")).text);
+        table_add(&table, "%s", phrase_size(document_count(gpu, "bytes_limit")).text);
+        table_add(&table, "%s", document_text(gpu, "uuid"));
     }
-    table_deinit(&gpus);
-    return ok;
+    puts(table.n_cells ? "" : "\nThe daemon has no GPU.");
+    table_finish(&table);
 }
 
-static bool add_gpu_object(const tpier_gpu_info *gpu, void *array)
+static bool print_metrics(tpier_connection *connection, const json_t *stats)
 {
-    json_t *object = json_object();
+    json_t *clients = NULL;
+    json_t *channels = NULL;
+    bool ok = clients_fetch(connection, &clients) && channels_fetch(connection, "", &channels);
 
-    json_object_set_new(object, "device",
-                        gpu->device_id < 0 ? json_null()
-                                           : json_sprintf("cuda:%" PRId32, gpu->device_id));
-    json_object_set_new(object, "name", json_string(gpu->name));
-    json_object_set_new(object, "uuid", json_string(gpu->uuid));
-    document_set_count(object, "bytes_used", gpu->bytes_used);
-    document_set_count(object, "bytes_reserved", gpu->bytes_reserved);
-    document_set_count(object, "bytes_limit", gpu->bytes_limit);
-    json_array_append_new(array, object);
-    return true;
-}
-
-static bool report_as_json(tpier_connection *connection, const tpier_stats *stats, bool with_gpus)
-{
-    json_t *object = json_object();
-    bool ok = true;
-
-    for (size_t i = 0; i < ARRAY_SIZE(counters); i++)
-        document_set_count(object, counters[i].name, read_counter(stats, &counters[i]));
-    if (with_gpus) {
-        json_t *gpus = json_array();
-
-        ok = succeeded(tpier_connection_list_gpus(connection, add_gpu_object, gpus));
-        json_object_set_new(object, "gpus", gpus);
-    }
     if (ok)
-        document_print(object);
-    json_decref(object);
+        metrics_print(stats, clients, channels);
+    json_decref(channels);
+    json_decref(clients);
     return ok;
+}
+
+static bool print_stats(const struct arguments *arguments, tpier_connection *connection,
+                        const json_t *stats)
+{
+    if (arguments->options[OPTION_PROMETHEUS])
+        return print_metrics(connection, stats);
+    if (arguments->options[OPTION_JSON]) {
+        document_print(stats);
+        return true;
+    }
+    print_counters(stats);
+    if (arguments->options[OPTION_GPUS])
+        print_gpus(json_object_get(stats, "gpus"));
+    return true;
 }
 
 static bool run_stats(const struct arguments *arguments)
 {
-    bool with_gpus = arguments->options[OPTION_GPUS] != NULL;
-    tpier_stats stats = { .size = sizeof stats };
     tpier_connection *connection = NULL;
-    bool ok = arguments_connect(arguments, &connection) &&
-              succeeded(tpier_connection_stats(connection, &stats)) &&
-              (arguments->options[OPTION_JSON] ? report_as_json(connection, &stats, with_gpus)
-                                               : report_as_tables(connection, &stats, with_gpus));
+    json_t *stats = NULL;
 
+    if (arguments->options[OPTION_JSON] && arguments->options[OPTION_PROMETHEUS])
+        return fail_usage("choose either --json or --prometheus");
+
+    bool ok = arguments_connect(arguments, &connection) &&
+              counters_fetch(connection, arguments->options[OPTION_GPUS] != NULL, &stats) &&
+              print_stats(arguments, connection, stats);
+    json_decref(stats);
     tpier_connection_release(connection);
     return ok;
 }
@@ -157,6 +94,7 @@ const struct command command_stats = {
     .name = "stats",
     .operands = "",
     .summary = "Print the daemon's counters",
-    .options = TAKES(OPTION_GPUS) | TAKES(OPTION_JSON),
+    .details = "--prometheus adds metrics of each channel, group and name of client.\n",
+    .options = TAKES(OPTION_GPUS) | TAKES(OPTION_PROMETHEUS) | TAKES(OPTION_JSON),
     .run = run_stats,
 };

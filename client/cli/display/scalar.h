@@ -12,3 +12,6 @@ struct scalar_text {
  * values that share a byte fill it from its lowest bit. What has no number is shown in hexadecimal.
  */
 struct scalar_text scalar_format(DLDataType dtype, const void *data, int64_t index);
+
+/* Uses no more digits than it takes to tell the value from its neighbours of `width` bits. */
+struct scalar_text scalar_format_number(double value, int width);

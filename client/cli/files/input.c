@@ -1,9 +1,15 @@
 #include "files/input.h"
 
+#include "display/progress.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
+
+enum {
+    READ_STEP = 1 << 20
+};
 
 bool input_open(struct input *input, const char *path)
 {
@@ -41,10 +47,23 @@ bool input_expect(const struct input *input, uint64_t size, const char *what)
     return !input->sized || size <= input->left || refuse_short(what, size, input->left);
 }
 
+static size_t read_showing_progress(FILE *stream, char *buffer, size_t size)
+{
+    size_t got = 0;
+
+    /* stdio passes a large read straight to the kernel, so tensors are not copied on the way. */
+    while (got < size && !feof(stream) && !ferror(stream)) {
+        const size_t step = fread(buffer + got, 1, MIN(size - got, READ_STEP), stream);
+
+        progress_advance(step);
+        got += step;
+    }
+    return got;
+}
+
 bool input_read(struct input *input, void *buffer, size_t size, const char *what)
 {
-    /* stdio passes a large read straight to the kernel, so tensors are not copied on the way. */
-    size_t got = size ? fread(buffer, 1, size, input->stream) : 0;
+    const size_t got = read_showing_progress(input->stream, buffer, size);
 
     if (ferror(input->stream))
         return fail("cannot read it: %s", strerror(errno));

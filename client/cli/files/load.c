@@ -1,5 +1,7 @@
 #include "files/load.h"
 
+#include "display/progress.h"
+
 #include <byteswap.h>
 
 static void swap_bytes(void *data, const struct stored_tensor *stored)
@@ -103,10 +105,17 @@ bool load_record(tpier_connection *connection, const struct manifest *manifest, 
                  DLDevice device, tpier_record **record)
 {
     tpier_named_tensor *tensors = allocate_array(manifest->n_tensors, sizeof *tensors);
+    uint64_t total = 0;
+
+    for (size_t i = 0; i < manifest->n_tensors; i++)
+        total += manifest->tensors[i].nbytes;
+    progress_begin("loading", total);
+
     bool ok = load_tensors(connection, manifest, input, device, tensors) &&
               succeeded(tpier_record_new(tensors, manifest->n_tensors, manifest->meta,
                                          manifest->n_meta, record));
 
+    progress_end();
     for (size_t i = 0; i < manifest->n_tensors; i++)
         tpier_tensor_release(tensors[i].tensor);
     free(tensors);

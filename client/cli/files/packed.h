@@ -3,6 +3,5 @@
 
 #include "files/output.h"
 
-/* A strided or GPU tensor is first copied by the daemon, which needs host room for it. */
 MUST_USE bool write_packed(struct output *output, tpier_connection *connection,
                            const tpier_tensor *tensor);

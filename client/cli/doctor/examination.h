@@ -1,0 +1,25 @@
+/* The checks of `tpier doctor`. Each adds findings, and every bad one says what to do. */
+#pragma once
+
+#include "arguments.h"
+#include "doctor/findings.h"
+
+struct examination {
+    const struct arguments *arguments;
+    json_t *findings;
+    int64_t give_up_at; /* on an answer from the daemon */
+
+    /* The rest are set only if there is a connection. */
+    tpier_connection *connection;
+    tpier_daemon_info daemon;
+    tpier_stats stats;
+};
+
+/* The socket, the permissions and the versions. This makes the connection, if it can be made. */
+void examine_connection(struct examination *examination);
+
+/* Descriptors, memory, address space and huge pages. */
+void examine_limits(struct examination *examination);
+
+/* `wanted` is a device to try out, or all zeros. */
+void examine_gpus(struct examination *examination, DLDevice wanted);

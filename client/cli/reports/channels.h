@@ -1,0 +1,20 @@
+/* The daemon's channels, their groups, and who holds their senders up. */
+#pragma once
+
+#include "display/table.h"
+#include "document.h"
+
+/* Gives an array in byte order, with null rates. It is the caller's to release, on failure too. */
+MUST_USE bool channels_fetch(tpier_connection *connection, const char *prefix, json_t **channels);
+
+/* Sets the rates, from a report that was fetched `elapsed` earlier. */
+void channels_set_rates(json_t *channels, const json_t *earlier, int64_t elapsed);
+
+/* Looks up which members of blocking groups are stopped. Our pids must be the daemon's. */
+void channels_mark_stopped(json_t *channels);
+
+/* A row for each channel, and one below it for each of its groups. */
+struct table channels_tabulate(const json_t *channels);
+
+/* Gives an array of sentences, one for each thing that holds a channel's senders up. */
+json_t *channels_explain_blockages(const json_t *channels);

@@ -1,0 +1,18 @@
+/* The daemon's clients. A report is a JSON document, from which its table is made. */
+#pragma once
+
+#include "display/table.h"
+#include "document.h"
+
+/*
+ * Gives an array, with those that hold most first: of all clients, or of the others that hold a
+ * key. It is the caller's to release, on failure too.
+ */
+MUST_USE bool clients_fetch(tpier_connection *connection, json_t **clients);
+MUST_USE bool clients_fetch_holders(tpier_connection *connection, const char *key,
+                                    json_t **clients);
+
+struct table clients_tabulate(const json_t *clients);
+
+/* Whether the daemon's pids are those of this process's /proc. */
+bool clients_share_our_pids(const json_t *clients);

@@ -1,0 +1,20 @@
+/* A key's record: its metadata, and each tensor's layout and values. */
+#pragma once
+
+#include "document.h"
+#include "numbers/summary.h"
+#include "phrase.h"
+
+uint64_t record_total_bytes(const tpier_record_info *record);
+
+/* Gives a summary of each tensor, the caller's to free, on failure too. */
+MUST_USE bool record_summarise(tpier_connection *connection, const tpier_record_info *record,
+                               struct summary **summaries);
+
+/* `summaries` may be NULL. */
+json_t *record_to_json(const char *key, const tpier_record_info *record,
+                       const struct summary *summaries);
+
+/* For people: a minimum or a maximum, or the mean. Each is "-" if there is no finite value. */
+struct phrase phrase_extreme(const struct summary *summary, long double extreme);
+struct phrase phrase_mean(const struct summary *summary);
