@@ -371,6 +371,8 @@ static PyGetSetDef properties[] = {
 
 static PyMethodDef methods[] = {
     { "alloc", alloc, METH_VARARGS, NULL },
+    { "channels", list_channels, METH_O, NULL },
+    { "clients", list_clients, METH_NOARGS, NULL },
     { "clone", clone_view, METH_VARARGS, NULL },
     { "close", close_connection, METH_NOARGS, NULL },
     { "copy_many", copy_many, METH_VARARGS, NULL },
@@ -378,6 +380,7 @@ static PyMethodDef methods[] = {
     { "delete_channel", delete_channel, METH_O, NULL },
     { "get", get, METH_VARARGS, NULL },
     { "gpus", gpus, METH_NOARGS, NULL },
+    { "holders", list_holders, METH_O, NULL },
     { "keys", keys, METH_VARARGS, NULL },
     { "put", put, METH_VARARGS, NULL },
     { "shares", shares, METH_O, NULL },

@@ -184,3 +184,9 @@ PyObject *view_ipc_handle(PyObject *self, PyObject *unused);
 PyObject *from_capsule(PyObject *module, PyObject *capsule);
 PyObject *from_buffer(PyObject *module, PyObject *arguments);
 PyObject *from_address(PyObject *module, PyObject *arguments);
+
+/* ---- reports.c: methods of a connection */
+
+PyObject *list_clients(PyObject *self, PyObject *unused);
+PyObject *list_holders(PyObject *self, PyObject *name);
+PyObject *list_channels(PyObject *self, PyObject *name);

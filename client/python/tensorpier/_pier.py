@@ -354,3 +354,15 @@ class Pier:
     def stats(self) -> dict[str, int]:
         """The daemon's counters, as `tpier stats --json` gives them."""
         return self._connection.stats()
+
+    def clients(self) -> list[dict[str, Any]]:
+        """The daemon's connections, newest first, with the fields of `tpier clients --json`."""
+        return self._connection.clients()
+
+    def holders(self, key: str) -> list[dict[str, Any]]:
+        """The clients that hold some of the key's current record, and how much of it."""
+        return self._connection.holders(key)
+
+    def channels(self, prefix: str = "") -> list[dict[str, Any]]:
+        """Channels and their groups, with the fields of `tpier channels --json` but the rate."""
+        return self._connection.channels(prefix)

@@ -1,7 +1,7 @@
 core_sources = []
 foreach name : [
   'arguments', 'buffer', 'capture_guard', 'channel', 'connection', 'copies', 'errors', 'export',
-  'import', 'indexing', 'kernels', 'module', 'ndarray', 'record', 'view',
+  'import', 'indexing', 'kernels', 'module', 'ndarray', 'record', 'reports', 'view',
 ]
   core_sources += '../core/@0@.c'.format(name)
 endforeach
