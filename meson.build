@@ -70,6 +70,9 @@ subdir('client')
 if have_systemd and not for_wheel
   subdir('systemd')
 endif
+if not for_wheel and meson.can_run_host_binaries()
+  subdir('man')
+endif
 
 if not get_option('tests').disabled()
   subdir('tests/manager') # the benchmarks use it too
