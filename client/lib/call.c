@@ -296,14 +296,19 @@ static void pass_on_reading(tpier_connection *connection)
         pthread_cond_signal(&LIST_FIRST(&connection->sleepers)->wake);
 }
 
+void connection_listen(tpier_connection *connection)
+{
+    if (connection->has_reader || connection->failure.status)
+        return;
+    read_for_all(connection, 0);
+    pass_on_reading(connection);
+}
+
 bool connection_collect_abandoned(tpier_connection *connection)
 {
     if (!connection->n_abandoned || connection->failure.status)
         return false;
-    if (!connection->has_reader) {
-        read_for_all(connection, 0);
-        pass_on_reading(connection);
-    }
+    connection_listen(connection);
     return true;
 }
 

@@ -164,5 +164,8 @@ void connection_fail(tpier_connection *connection, tpier_status status);
 /* In a forked child: fails the calls that were under way. Only the forking thread's is left. */
 void connection_forget_calls(tpier_connection *connection);
 
+/* Handles what has arrived, without waiting for more. Drops the lock meanwhile. */
+void connection_listen(tpier_connection *connection);
+
 /* Reads the replies to abandoned calls, without waiting. True if more are to come. */
 bool connection_collect_abandoned(tpier_connection *connection);

@@ -8,12 +8,8 @@ enum {
     RELEASE_FRAME_BYTES = 32 << 10
 }; /* small enough that the daemon never refuses one */
 
-/*
- * Reopening a GPU's segment costs milliseconds, but an open one keeps the daemon from freeing it.
- * Registering a pinned one costs far more, and holds nobody up.
- */
+/* Reopening a GPU's segment costs milliseconds, but the daemon cannot free one that is open. */
 #define GPU_LINGER SECOND
-#define PINNED_LINGER (5 * SECOND)
 
 static int compare_segments(const struct segment *a, const struct segment *b)
 {
@@ -237,7 +233,7 @@ static void note_if_idle(struct ledger *ledger, struct segment *segment)
         segment->close_at = clock_now() + GPU_LINGER;
         ledger->may_offer = true;
     } else if (segment_is_open(segment)) {
-        segment->close_at = clock_now() + PINNED_LINGER;
+        segment->close_at = clock_now() + PINNED_RENEWAL;
     }
 }
 

@@ -81,6 +81,29 @@ void block_pin_if_possible(const struct block *block, bool writable)
     error_restore(&callers);
 }
 
+static struct segment *next_due(struct ledger *ledger, struct segment *previous, int64_t now)
+{
+    struct segment *segment = ledger_next_segment(ledger, previous);
+
+    while (segment && !(uuid_is_pinned(segment->gpu) && segment_is_open(segment) &&
+                        segment_is_idle(segment) && !segment->retired && segment->close_at <= now))
+        segment = ledger_next_segment(ledger, segment);
+    return segment;
+}
+
+void renew_pinned_segments(tpier_connection *connection, int64_t now)
+{
+    struct ledger *ledger = &connection->ledger;
+
+    if (!next_due(ledger, NULL, now))
+        return;
+    connection_listen(connection);
+    if (connection->failure.status)
+        return;
+    for (struct segment *due = next_due(ledger, NULL, now); due; due = next_due(ledger, due, now))
+        due->close_at = now + PINNED_RENEWAL;
+}
+
 void segment_unpin(tpier_connection *connection, struct segment *segment)
 {
     for (int writable = 0; writable < 2 && segment_is_idle(segment); writable++) {

@@ -1,15 +1,18 @@
 /*
  * Registering pinned segments with this process's CUDA. It is done when an address is given out in
  * a process that has a context, since only then can a GPU use it: one that never starts CUDA pays
- * nothing. Each mapping is registered whole, and stays so until its segment has been idle a while.
+ * nothing. Each mapping is registered whole, and stays so until the daemon retires its segment.
  */
 #pragma once
 
-#include "util/error.h"
+#include "util/system.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <tpier.h>
+
+/* How often a process that is not using a registered segment looks to see if it has gone. */
+#define PINNED_RENEWAL SECOND
 
 struct block;
 struct segment;
@@ -31,5 +34,10 @@ MUST_USE tpier_status block_pin(const struct block *block, bool writable);
 /* For any block whose address is about to be given out. One that stays pageable is only slower. */
 void block_pin_if_possible(const struct block *block, bool writable);
 
-/* For an idle segment, with the lock, which it drops meanwhile. It may wait for the GPU. */
+/* These two need the lock, and drop it meanwhile. */
+
+/* Puts off the closing of the pinned segments that are due, if the daemon still has them. */
+void renew_pinned_segments(tpier_connection *connection, int64_t now);
+
+/* For an idle segment. It may wait for the GPU. */
 void segment_unpin(tpier_connection *connection, struct segment *segment);

@@ -226,7 +226,10 @@ static void *run(void *argument)
         reaper->state = REAPER_BUSY;
         sleep_until(connection, clock_now() + RELEASE_DELAY, &reaper->stopping);
         active |= connection_collect_abandoned(connection);
-        active |= !reap(connection, clock_now(), clock_now() + WAIT_TICK);
+
+        const int64_t now = clock_now();
+        renew_pinned_segments(connection, now);
+        active |= !reap(connection, now, now + WAIT_TICK);
         if (active || reaper->woken || outbox_pending(&connection->outbox))
             continue;
 

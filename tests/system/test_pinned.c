@@ -178,6 +178,7 @@ static uint64_t bytes_backed(void)
     return bytes;
 }
 
+/* Where there is CUDA, the segment that a key keeps must stay registered all the while. */
 START_TEST(idle_segments_go_back_whole_though_their_client_is_silent)
 {
     daemon_start("--pinned-limit", "64M", NULL);
@@ -185,19 +186,25 @@ START_TEST(idle_segments_go_back_whole_though_their_client_is_silent)
     tpier_connection *connection = connect_to_daemon();
     tpier_tensor *small = pinned_filled(connection, 1);
     tpier_tensor *large = alloc(connection, PINNED, UINT8, DIMS(20 * MIB));
+    put(connection, "key", small);
     ck_assert_uint_eq(bytes_backed(), (8 + 20) * MIB);
 
 #ifdef CUDA_SIM_DIR
     framework_start(0);
-    const void *address = data_of(large);
-    ck_assert(driver_sees_pinned(address));
+    const void *kept = data_of(small);
+    const void *idle = data_of(large);
+    ck_assert(driver_sees_pinned(idle));
 #endif
+    tpier_tensor_release(small);
     tpier_tensor_release(large);
     eventually(bytes_backed() == 8 * MIB);
 #ifdef CUDA_SIM_DIR
-    eventually(!driver_sees_pinned(address));
+    eventually(!driver_sees_pinned(idle));
+    ck_assert(driver_sees_pinned(kept));
 #endif
+
     ck_assert_uint_eq(stats_of(connection).pinned_bytes_reserved, 8 * MIB);
+    small = get(connection, "key");
     ck_assert(is_filled(connection, small, 1));
     tpier_tensor_release(small);
     tpier_connection_release(connection);
@@ -419,6 +426,23 @@ START_TEST(a_retired_segment_is_unregistered_before_it_is_unmapped)
 }
 END_TEST
 
+START_TEST(a_dead_daemons_segments_are_unregistered_once_idle)
+{
+    require_gpu();
+    framework_start(0);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *tensor = pinned_filled(connection, 7);
+    const void *data = data_of(tensor);
+
+    daemon_end(SIGKILL);
+    ck_assert(driver_sees_pinned(data) && is_filled(connection, tensor, 7));
+    tpier_tensor_release(tensor);
+    eventually(!driver_sees_pinned(data));
+    tpier_connection_release(connection);
+}
+END_TEST
+
 START_TEST(a_worker_forked_from_a_trainer_fills_pinned_memory)
 {
     require_gpu();
@@ -539,6 +563,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, publishing_and_copying_wait_for_a_download_on_any_gpu);
     tcase_add_test(tests, a_block_is_not_reused_under_an_upload);
     tcase_add_test(tests, a_retired_segment_is_unregistered_before_it_is_unmapped);
+    tcase_add_test(tests, a_dead_daemons_segments_are_unregistered_once_idle);
     tcase_add_test(tests, a_worker_forked_from_a_trainer_fills_pinned_memory);
     tcase_add_test(tests, the_daemon_copies_contiguous_pinned_memory_without_staging);
     tcase_add_test(tests, a_client_copies_to_its_own_gpu_memory_without_staging);
