@@ -11,8 +11,11 @@
 
 #define LIBRARY "libcuda.so.1"
 
+/* The first driver with cuCtxRecordEvent, which every build needs. */
+#define OLDEST_VERSION 12050
+
 /* The kernels load on any driver of the Toolkit's major version. */
-#define NEEDED_MAJOR (CUDA_VERSION / 1000)
+#define NEEDED_VERSION MAX(CUDA_VERSION / 1000 * 1000, OLDEST_VERSION)
 
 struct driver cuda_driver;
 
@@ -58,9 +61,8 @@ static bool watch_forks(void)
 static tpier_status too_old(tpier_status status)
 {
     return error_set(status,
-                     "the NVIDIA driver is too old: %s; install one for CUDA %d or later, or build "
-                     "tensorpier with an older CUDA Toolkit",
-                     error_message(), NEEDED_MAJOR);
+                     "the NVIDIA driver is too old: %s; install one for CUDA %d.%d or later",
+                     error_message(), NEEDED_VERSION / 1000, NEEDED_VERSION % 1000 / 10);
 }
 
 static tpier_status find_call(PFN_cuGetProcAddress_v12000 find, const char *symbol, int version,
@@ -84,10 +86,14 @@ static tpier_status check_version(PFN_cuGetProcAddress_v12000 find)
     tpier_status status = find_call(find, "cuDriverGetVersion", 2020, (void **)&get_version);
     int version = 0;
 
-    if (status || (get_version(&version) == CUDA_SUCCESS && version / 1000 >= NEEDED_MAJOR))
+    if (status || (get_version(&version) == CUDA_SUCCESS && version >= NEEDED_VERSION))
         return status;
-    return too_old(
+    status = too_old(
         error_set(TPIER_ERR_DEVICE, "it supports CUDA %d.%d", version / 1000, version % 1000 / 10));
+    if (version < OLDEST_VERSION)
+        return status;
+    return error_set(status, "%s, or build tensorpier with a CUDA %d Toolkit", error_message(),
+                     version / 1000);
 }
 
 static tpier_status find_calls(void)

@@ -151,7 +151,10 @@ static const struct blindness {
     { "CUDA_VISIBLE_DEVICES", "0", "add it to CUDA_VISIBLE_DEVICES" },
     { "CUDA_VISIBLE_DEVICES", "", "CUDA_VISIBLE_DEVICES is '', which names none; change or unset" },
     { "TPIER_SIM_DEVICES", "0", "see what nvidia-smi says" },
-    { "TPIER_SIM_DRIVER_VERSION", "11080", "too old: it supports CUDA 11.8; install one for CUDA" },
+    { "TPIER_SIM_DRIVER_VERSION", "12040", "too old: it supports CUDA 12.4; install one for CUDA" },
+#if CUDA_VERSION >= 13000
+    { "TPIER_SIM_DRIVER_VERSION", "12050", "or later, or build tensorpier with a CUDA 12 Toolkit" },
+#endif
     { NULL, NULL, "install the NVIDIA driver" },
 };
 
