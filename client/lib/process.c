@@ -242,20 +242,36 @@ static struct block *find_block(tpier_connection *connection, struct mapped_rang
                ?: find_borrowed(connection, location, range.size, false);
 }
 
+/* All connections map a GPU's segment at one address, so one that may write is preferred. */
 struct block *process_find_block(struct mapped_range range, uint64_t *base, bool *writable)
 {
     tpier_connection *connection;
-    struct location location;
+    struct buffer passed_over = { 0 }; /* dropping a block may need the lock */
     struct block *block = NULL;
 
     pthread_mutex_lock(&connections_lock);
-    for (connection = LIST_FIRST(&connections); connection && !block;
-         connection = LIST_NEXT(connection, link))
-        block = find_block(connection, range, &location);
-    pthread_mutex_unlock(&connections_lock);
-    if (block) {
-        *base = range.start - location.offset + block->address.base;
-        *writable = block->writable && location.in_writable_mapping;
+    LIST_FOREACH(connection, &connections, link) {
+        if (block && (!range.on_gpu || *writable || !buffer_reserve(&passed_over, sizeof(void *))))
+            break;
+
+        struct location location;
+        struct block *found = find_block(connection, range, &location);
+        if (!found)
+            continue;
+
+        const bool may_write = found->writable && location.in_writable_mapping;
+        if (block)
+            buffer_put(&passed_over, may_write ? &block : &found, sizeof(void *));
+        if (!block || may_write) {
+            block = found;
+            *base = range.start - location.offset + block->address.base;
+            *writable = may_write;
+        }
     }
+    pthread_mutex_unlock(&connections_lock);
+
+    for (size_t i = 0; i < passed_over.size / sizeof(void *); i++)
+        block_unref(((struct block **)passed_over.data)[i]);
+    buffer_deinit(&passed_over);
     return block;
 }

@@ -2,6 +2,9 @@
 
 import ctypes
 import gc
+import multiprocessing
+import os
+import signal
 import types
 import weakref
 
@@ -220,6 +223,46 @@ def test_a_received_tensor_is_forwarded_and_outlives_its_producer(pier, gpu):
         assert values.shape == (4, 4) and (values == 0x03030303).all()
     """)
     wait_until(lambda: not pier.stats()["device_bytes_used"])
+
+
+def publish_and_die(pier, gpu):
+    pier.put("key", CUBE, device=gpu)
+    sender = pier.sender("in")
+    sender.send(standin.Array(CUBE, Stream()))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_keys_and_records_outlive_a_killed_producer(pier, gpu):
+    inbound = pier.receiver("in")
+    producer = multiprocessing.get_context("fork").Process(target=publish_and_die, args=(pier, gpu))
+    producer.start()
+    producer.join()
+    assert producer.exitcode == -signal.SIGKILL
+
+    tensors = pier.get("key"), inbound.recv()
+    with pytest.raises(tp.PeerDied):
+        inbound.recv()
+    cleared = [pier.zeros(CUBE.shape, "int32", gpu) for _ in range(4)]
+    for tensor in tensors:
+        assert tensor.data_ptr not in [other.data_ptr for other in cleared]
+        assert np.array_equal(standin.Imported(tensor, Stream()).values(), CUBE)
+
+
+def test_an_export_stays_writable_though_other_connections_only_read_it(pier, gpu):
+    with tp.connect() as owner, tp.connect() as later:
+        tensor = owner.tensor(CUBE, gpu)
+        owner.put("key", tensor)
+        readers = [pier.get("key"), later.get("key")]
+        assert {reader.data_ptr for reader in readers} == {tensor.data_ptr}
+        owner.copy(with_interface(tensor), 7)
+        assert all((reader == 7).all() for reader in readers)
+
+        del tensor
+        with pytest.raises(tp.ReadOnly):
+            owner.copy(with_interface(readers[0], data=(readers[0].data_ptr, False)), 8)
+        del readers
+        owner.delete("key")
+        wait_until(lambda: not pier.stats()["device_bytes_used"])
 
 
 def test_a_torch_tensor_on_a_gpu_is_not_asked_for_its_dlpack(pier, torch):

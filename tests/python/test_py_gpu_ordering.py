@@ -146,6 +146,33 @@ def test_a_destination_is_written_after_its_owners_work(pier, gpu, without):
         assert (dst.whole() == OLD.ravel()).all() == (not without)
 
 
+@with_and_without("cuStreamSynchronize")
+def test_a_term_is_waited_for_as_a_source_is(pier, gpu, without):
+    standin.take_away(without)
+    side, zeros = Stream(), np.zeros((1, 2, 3), "int32")
+    for nest in (lambda term: term, lambda term: [term]):
+        term = pier.tensor(OLD, gpu)
+        address = term.data_ptr
+        side.stall(until_finish=bool(without))
+        side.fill(address, 2, term.nbytes)
+        result = pier.tensor(zeros, shift=nest(term), stream=side)
+        assert (result.numpy() == LATE).all() == (not without)
+        side.finish()
+
+
+@pytest.mark.parametrize("target", ["cuda:0", "pinned"])
+def test_putting_an_upload_waits_for_nothing(pier, gpu, target):
+    """A guard refuses any wait for a whole context."""
+    Stream()
+    used = pier.tensor(OLD, target)
+    assert used.data_ptr
+    with tp.capture_guard():
+        pier.put("key", {"new": OLD}, device=target)
+        with pytest.raises(tp.Unsupported, match="captures"):
+            pier.put("key", {"new": OLD, "used": used}, device=target)
+    assert (seen(pier.get("key")["new"]) == OLD).all()
+
+
 def impersonate(name, **members):
     sys.modules[name] = types.SimpleNamespace(**members)
 

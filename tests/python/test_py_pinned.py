@@ -116,5 +116,7 @@ def test_a_client_that_sees_no_gpu_gets_host_copies(pier, gpu):
     assert tensor[3, 4].item() == BATCH[3, 4]
     with pytest.raises(BufferError, match=r"CUDA_VISIBLE_DEVICES.*copy the tensor to the CPU"):
         tensor.__dlpack__()
+    with pytest.raises(tp.DeviceError, match=r"CUDA_VISIBLE_DEVICES.*copy the tensor to the CPU"):
+        tensor.torch()
     with pytest.raises(tp.Error, match="CUDA_VISIBLE_DEVICES"):
         pier.empty(1, device=gpu)

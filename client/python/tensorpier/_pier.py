@@ -19,7 +19,7 @@ from tensorpier._errors import (
 from tensorpier._inputs import assigned_view, destination_view, source_view
 from tensorpier._jobs import Job, start_copies
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
-from tensorpier._streams import stream_handle
+from tensorpier._streams import NO_WAIT, stream_handle
 from tensorpier._tensor import Tensor, is_on
 from tensorpier._terms import terms
 from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
@@ -196,7 +196,9 @@ class Pier:
         """
         lifetime, handle = _lifetime(ttl), stream_handle(stream)
         leaves, entries = flatten_with_meta(value, meta)
-        views = self._place(leaves, copy, device_name(device), handle)
+        views, all_copied = self._place(leaves, copy, device_name(device), handle)
+        if all_copied:  # the copies have waited, and nothing is queued on new memory
+            handle = NO_WAIT
         if ephemeral:
             _ephemeral_owners.add(self._connection)
         return self._connection.put(
@@ -205,9 +207,13 @@ class Pier:
 
     def _place(
         self, leaves: dict[str, Any], copy: bool | None, device: str | None, stream: int
-    ) -> dict[str, _core.View]:
-        """Gives each leaf as a view of the daemon's memory. Tied leaves get the same one."""
+    ) -> tuple[dict[str, _core.View], bool]:
+        """Gives each leaf as a view of the daemon's memory, and whether all of those are copies.
+
+        Tied leaves get the same one.
+        """
         placed: dict[str, _core.View] = {}
+        all_copied = bool(leaves)
 
         # Each source is kept, so that no other can turn up at its address.
         copies: dict[object, tuple[_core.View, Tensor]] = {}
@@ -228,11 +234,13 @@ class Pier:
                             self._connection.clone(view, device, None, None, None, stream),
                         )
                     view = copies[identity][1]
+                else:
+                    all_copied = False
             except Error as error:
                 blame(error, name)
                 raise
             placed[name] = view
-        return placed
+        return placed, all_copied
 
     def setdefault(
         self,

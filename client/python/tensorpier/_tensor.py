@@ -94,6 +94,8 @@ class Tensor(_core.View):
 
     def torch(self) -> Any:
         """`torch.from_dlpack(self)`."""
+        if not self._on_host:
+            _ = self.data_ptr  # says what to do about a hidden GPU, where PyTorch would not
         return importlib.import_module("torch").from_dlpack(self)
 
     @property

@@ -27,7 +27,7 @@ def _read(value: Any, name: str, stream: int) -> Term | None:
         return None
     try:
         if isinstance(value, _NOT_ARRAYS):
-            return _values(value, _MAX_DIMS)
+            return _values(value, _MAX_DIMS, stream)
         view = source_view(value, stream)
         _ = view.ndim  # raises if the tensor has been released
     except Error as error:
@@ -36,19 +36,19 @@ def _read(value: Any, name: str, stream: int) -> Term | None:
     return view
 
 
-def _values(value: Any, dims_left: int) -> _Values:
+def _values(value: Any, dims_left: int, stream: int) -> _Values:
     if isinstance(value, numbers.Real):
         return _of_number(value)
     if isinstance(value, list | tuple | range):
-        return _of_sequence(value, dims_left)
+        return _of_sequence(value, dims_left, stream)
     if isinstance(value, bytes | bytearray):
         raise WrongType("bytes are not numbers; give them a dtype")
-    return _of_view(source_view(value))
+    return _of_view(source_view(value, stream), stream)
 
 
-def _of_view(view: _core.View) -> _Values:
+def _of_view(view: _core.View, stream: int) -> _Values:
     values = bytearray(8 * math.prod(view.shape))
-    _core.copy(_core.from_buffer(values, "float64", view.shape), view)
+    _core.copy(_core.from_buffer(values, "float64", view.shape), view, None, None, stream)
     return view.shape, bytes(values)
 
 
@@ -59,10 +59,12 @@ def _of_number(value: numbers.Real) -> _Values:
         raise OutOfRange("the number does not fit float64") from None
 
 
-def _of_sequence(items: list[Any] | tuple[Any, ...] | range, dims_left: int) -> _Values:
+def _of_sequence(
+    items: list[Any] | tuple[Any, ...] | range, dims_left: int, stream: int
+) -> _Values:
     if not dims_left:
         raise InvalidArgument(f"it passes the limit of {_MAX_DIMS} dimensions")
-    rows = [_values(item, dims_left - 1) for item in items]
+    rows = [_values(item, dims_left - 1, stream) for item in items]
     shapes = {shape for shape, _ in rows} or {()}
     if len(shapes) > 1:
         raise InvalidArgument(f"its items differ in shape: {', '.join(map(str, sorted(shapes)))}")
