@@ -83,3 +83,15 @@ foreach name : [
     kwargs: tap,
   )
 endforeach
+
+if have_cuda
+  test(
+    'mdspan',
+    executable('test_mdspan', 'system/test_mdspan.cpp', link_with: support,
+               cpp_args: '-Wno-missing-field-initializers',
+               dependencies: [system_support, cuda_headers]),
+    depends: test_needs,
+    suite: 'system',
+    kwargs: tap,
+  )
+endif

@@ -224,7 +224,7 @@ TPIER_MUST_USE tpier_status make_mdspan(
     cuda::std::mdspan<T, cuda::std::extents<Index, Extents...>, cuda::std::layout_stride> *view)
 {
     static_assert(((Extents == cuda::std::dynamic_extent) && ...), "extents must be dynamic");
-    span<T, sizeof...(Extents), Index> made;
+    span<T, sizeof...(Extents), Index> made{};
 
     if (tpier_status status = make_span(tensor, view ? &made : nullptr))
         return status;
