@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import importlib
 import importlib.util
+import math
 import os
 import statistics
 import sys
@@ -145,6 +146,7 @@ def libraries_for(pier: tp.Pier, pattern: Any, room: int, rehearse: bool) -> lis
 
 
 def run(pier: tp.Pier, options: argparse.Namespace, report: Callable[[str], object]) -> bool:
+    deadline = time.monotonic() + options.seconds
     named = list(named_cases(options.mib * MIB))
     permutations = list(random_cases(options.mib * MIB, options.seed, options.random))
     room = max(case.source_bytes for case in named + permutations)
@@ -159,6 +161,8 @@ def run(pier: tp.Pier, options: argparse.Namespace, report: Callable[[str], obje
     ours = []
     report(row("Against a device-to-device copy", "its GB/s", *names))
     for case in named + permutations:
+        if time.monotonic() > deadline and len(ours) > len(named):
+            break
         check(libraries[0], pattern, case)
         plain, speeds = race(libraries, case, bursts=1 if options.rehearse else 7)
         cells = [f"{speeds[name]:.0%}" if name in speeds else "-" for name in names]
@@ -169,7 +173,8 @@ def run(pier: tp.Pier, options: argparse.Namespace, report: Callable[[str], obje
 
     median = statistics.median(ours[len(named) :])
     verdict = "met" if median >= RANDOM_MEDIAN else "MISSED"
-    report(f"Random permutations: {median:.0%} at the median; {verdict}: {RANDOM_MEDIAN:.0%}")
+    count = len(ours) - len(named)
+    report(f"{count} random permutations: median {median:.0%}; {verdict}: {RANDOM_MEDIAN:.0%}")
     return met and median >= RANDOM_MEDIAN
 
 
@@ -184,6 +189,7 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="on the simulator, scaled down")
     parser.add_argument("--mib", type=int, default=1024, help="that each copy writes, at least")
     parser.add_argument("--random", type=int, default=100, help="how many random permutations")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="to stop permuting after")
     parser.add_argument("--seed", type=int, default=1)
     if parser.parse_args().rehearse:
         parser.set_defaults(mib=1, random=25)

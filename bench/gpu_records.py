@@ -17,8 +17,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import tensorpier as tp
-from gpu import use_simulator
 from python import own_daemon
+
+from gpu import use_simulator
 
 SIZES = {"4 KiB": 1 << 10, "1 MiB": 1 << 18, "64 MiB": 1 << 24}  # in float32 elements
 BURSTS = 7

@@ -33,13 +33,14 @@ def parse_arguments() -> argparse.Namespace:
     add("steps", nargs="*", metavar="STEP", help="default: all of them")
     add("--out", type=Path, metavar="DIR", help="for the report; default: $OUT, else here")
     add("--seconds", type=int, default=sum(s.share for s in STEPS), help="default: %(default)s")
-    add("--simulator", action="store_true", help="rehearse a sample of the tests without a GPU")
+    add("--one-in", type=int, default=1, metavar="N", help="run only every Nth test")
+    add("--simulator", action="store_true", help="rehearse, with the simulator as the only GPU")
 
     options = parser.parse_args()
     if unknown := set(options.steps) - {step.name for step in STEPS}:
         parser.error(f"no such step: {', '.join(sorted(unknown))}")
-    if options.seconds < 1:
-        parser.error("--seconds must be at least 1")
+    if options.seconds < 1 or options.one_in < 1:
+        parser.error("--seconds and --one-in must be at least 1")
     return options
 
 
@@ -54,7 +55,11 @@ def job_variables(simulated: bool) -> dict[str, str]:
     variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, search_path)))
     variables["TPIER_TEST_GPU"] = "1"
     if simulated:
-        del variables["TPIER_TEST_GPU"]
+        variables["LD_LIBRARY_PATH"] = str(BUILD_DIR / "tests/sim/driver")
+        variables |= {"TPIER_SIM_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "0"}
+    else:
+        # Of ten minutes for each test, so that one which hangs does not use up its step.
+        variables["CK_TIMEOUT_MULTIPLIER"] = "0.06"
     return variables
 
 
@@ -69,28 +74,32 @@ def run_step(step: Step, plan: Plan, runner: Runner) -> Section:
     return Section(step.name, time.monotonic() - start, cases, figures)
 
 
-def run(steps: list[Step], programs: list[str], deadline: float, report: Report) -> None:
+def run(
+    steps: list[Step], programs: list[str], options: argparse.Namespace, report: Report
+) -> None:
+    deadline = time.monotonic() + options.seconds
     variables = job_variables(report.simulated)
-    simulator = {"LD_LIBRARY_PATH": str(BUILD_DIR / "tests/sim/driver")} if report.simulated else {}
 
-    with machine.opened_gpu(variables | simulator) as gpu:
+    with machine.opened_gpu(variables) as gpu:
         if gpu.simulated != report.simulated:
             raise machine.Unfit("the libcuda.so.1 that programs find here is the simulator")
         report.facts |= gpu.facts()
         report.save()
         for index, step in enumerate(steps):
             share = step.share / sum(later.share for later in steps[index:])
-            plan = Plan(programs, gpu.workers, gpu.simulated, share * (deadline - time.monotonic()))
+            seconds = share * (deadline - time.monotonic())
+            plan = Plan(programs, gpu.workers, gpu.simulated, seconds, options.one_in)
             report.add(run_step(step, plan, Runner(BUNDLE_DIR, variables)))
             print(report.sections[-1], file=sys.stderr, flush=True)
 
 
 def main() -> int:
     options = parse_arguments()
-    deadline = time.monotonic() + options.seconds
     steps = [step for step in STEPS if step.name in options.steps or not options.steps]
     manifest = json.loads((BUNDLE_DIR / "manifest.json").read_text())
     facts = {"Revision": manifest["revision"], **machine.host_facts()}
+    if options.one_in > 1:
+        facts["Sample"] = f"only one test in {options.one_in}"
     path = (options.out or Path(os.environ.get("OUT") or ".")) / "report.txt"
     report = Report(path, options.simulator, [step.name for step in steps], facts)
 
@@ -103,7 +112,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         machine.check_glibc(manifest["glibc"])
-        run(steps, manifest["programs"], deadline, report)
+        run(steps, manifest["programs"], options, report)
     except machine.Unfit as error:
         report.obstacle = f"Nothing was run, since {error}."
     except KeyboardInterrupt:

@@ -36,6 +36,7 @@ def pytest_make_collect_report(collector):
     return report
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     index, count = shard()
     items[:] = list(filter(uses_gpu, items))[index::count]

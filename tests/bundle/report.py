@@ -8,10 +8,7 @@ from pathlib import Path
 from jobs import Case, Outcome
 
 DETAIL_LINES = 60
-REHEARSAL = (
-    "A rehearsal on the CUDA simulator, with a sample of the tests.\n"
-    "Nothing here ran on a GPU, and there are no figures."
-)
+REHEARSAL = "This ran on the CUDA simulator, and not on a GPU, so there are no figures."
 
 
 @dataclass(frozen=True)
@@ -68,12 +65,20 @@ class Report:
         return not self.pending and outcomes <= {Outcome.PASSED, Outcome.SKIPPED}
 
     def summary(self) -> str:
-        title = f"tensorpier's GPU bundle: {'PASSED' if self.passed else 'NOT PASSED'}"
+        subject = "A rehearsal of tensorpier's" if self.simulated else "tensorpier's"
+        title = f"{subject} GPU bundle: {'PASSED' if self.passed else 'NOT PASSED'}"
         facts = [f"{name + ':':<14}{value}" for name, value in self.facts.items()]
         steps = [*map(str, self.sections), *(f"{name:<13}NOT RUN" for name in self.pending)]
-        parts = [title, self.simulated and REHEARSAL, self.obstacle, *map("\n".join, (facts, steps))]
+        parts = [
+            title,
+            self.simulated and REHEARSAL,
+            self.obstacle,
+            *map("\n".join, (facts, steps)),
+        ]
         if not self.simulated:
-            parts += [f"Figures of {s.name}\n{indented(s.figures)}" for s in self.sections if s.figures]
+            parts += [
+                f"Figures of {s.name}\n{indented(s.figures)}" for s in self.sections if s.figures
+            ]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def details(self) -> str:

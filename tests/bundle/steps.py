@@ -11,7 +11,6 @@ from pathlib import Path
 
 from jobs import Case, Job, Outcome
 
-SAMPLE = 10  # a rehearsal runs one test in this many
 SKIPPED = "skipped: "
 OTHER_SHARD = SKIPPED + "another shard's"
 CHECK_RESULT = re.compile(r"^(\S+):\d+:([PFES]):(\w+):(\w+):(\d+): (.*)$", re.MULTILINE)
@@ -27,11 +26,10 @@ class Plan:
     workers: int
     simulated: bool
     seconds: float
+    one_in: int = 1
 
-    def shards(self) -> list[str]:
-        if self.simulated:
-            return [f"0/{SAMPLE}"]
-        return [f"{index}/{self.workers}" for index in range(self.workers)]
+    def shards(self, count: int) -> list[str]:
+        return [f"{index * self.one_in}/{count * self.one_in}" for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,7 @@ def read_check_log(log: str) -> Iterator[Case]:
 
 
 def check_job(program: str, shard: str, tool: list[str], **variables: str) -> Job:
-    variables |= {
-        "TPIER_TEST_SHARD": shard,
-        "CK_TIMEOUT_MULTIPLIER": "0.06",  # of ten minutes for each test
-    }
+    variables["TPIER_TEST_SHARD"] = shard
     name = " ".join([*tool[2:3], Path(program).name, shard])
     command = [*tool, f"build/{program}"]
     excuse = "Device not supported" if tool else None
@@ -78,7 +73,8 @@ def suites(step: str) -> Callable[[Plan], list[Job]]:
     def jobs(plan: Plan) -> list[Job]:
         programs = [program for program in plan.programs if step_of(program) == step]
         # By shard, so that every program has had a turn if time runs out.
-        return [check_job(program, shard, []) for shard in plan.shards() for program in programs]
+        shards = plan.shards(plan.workers)
+        return [check_job(program, shard, []) for shard in shards for program in programs]
 
     return jobs
 
@@ -102,7 +98,7 @@ def sanitized_kernels(plan: Plan) -> list[Job]:
     return [
         check_job(program, shard, [sanitizer, "--tool", tool, *options], CK_FORK="no")
         for tool in ("memcheck", "racecheck", "synccheck")
-        for shard in ("0/2", "1/2")
+        for shard in plan.shards(2)
         for program in programs
         if "mutants" not in program
     ]
@@ -114,25 +110,33 @@ def read_pytest_log(log: str) -> Iterator[Case]:
         yield Case(name, Outcome(outcome), detail)
 
 
-def python_tests(*directories: str) -> Callable[[Plan], list[Job]]:
+def pytest_jobs(plan: Plan, *words: str, **variables: str) -> list[Job]:
     options = ["-q", "--tb=short", "--continue-on-collection-errors"]
     plugins = ["-p", "device_tests", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, *plugins, *directories]
-    variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", *options, *plugins, *words]
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    return [
+        Job(
+            f"pytest {shard}",
+            command,
+            variables | {"TPIER_TEST_SHARD": shard},
+            "TPIER_TEST_LOG",
+            read_pytest_log,
+        )
+        for shard in plan.shards(plan.workers)
+    ]
 
-    def jobs(plan: Plan) -> list[Job]:
-        return [
-            Job(
-                f"pytest {shard}",
-                command,
-                variables | {"TPIER_TEST_SHARD": shard},
-                "TPIER_TEST_LOG",
-                read_pytest_log,
-            )
-            for shard in plan.shards()
-        ]
 
-    return jobs
+def frameworks(plan: Plan) -> list[Job]:
+    """None can run on the simulator, so there these tests must know that it is no GPU."""
+    if plan.simulated:
+        words = ["tests/gpu", "-k", "standin or handle"]
+        return pytest_jobs(plan, *words, TPIER_TEST_GPU="", TPIER_TEST_SLOW="1")
+    return pytest_jobs(plan, "tests/gpu")
+
+
+def package(plan: Plan) -> list[Job]:
+    return pytest_jobs(plan, "tests/python", "tests/cli")
 
 
 def benchmark(script: str, plan: Plan, measuring: list[str], rehearsing: list[str]) -> list[Job]:
@@ -153,11 +157,11 @@ def copies(plan: Plan) -> list[Job]:
 STEPS = [
     Step("conformance", 35, "the driver's behaviours that we rely on", suites("conformance")),
     Step("sharing", 55, "ordering and lifetimes, between processes", suites("sharing")),
-    Step("frameworks", 90, "PyTorch, CuPy, JAX and the examples", python_tests("tests/gpu")),
+    Step("frameworks", 90, "PyTorch, CuPy, JAX and the examples", frameworks),
     Step("records", 35, "a device record, beside torch.multiprocessing", records, measures=True),
     Step("kernels", 30, "the copy kernels, against a naive copy", suites("kernels")),
     Step("sanitizer", 55, "the same, under compute-sanitizer", sanitized_kernels),
     Step("copies", 60, "the speed of copies, beside PyTorch and CuPy", copies, measures=True),
-    Step("python", 45, "the package and tpier", python_tests("tests/python", "tests/cli")),
+    Step("python", 45, "the package and tpier", package),
     Step("system", 45, "the other suites that use a GPU", suites("system")),
 ]

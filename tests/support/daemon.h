@@ -75,7 +75,7 @@ struct child {
 struct child child_fork(void);
 void child_signal(const struct child *child);
 void child_await_signal(const struct child *child);
-_Noreturn void child_exit(void);
+__attribute__((noreturn)) void child_exit(void);
 void child_join(struct child *child); /* it must have reached child_exit() */
 void child_kill(struct child *child);
 

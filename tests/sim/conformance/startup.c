@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -37,6 +38,18 @@ START_TEST(errors_have_names)
     ck_assert_str_eq(text, "out of memory");
     ck_assert_int_eq(cu.GetErrorName((CUresult)998, &text), CUDA_ERROR_INVALID_VALUE);
     ck_assert_ptr_null(text);
+}
+END_TEST
+
+START_TEST(a_device_has_a_terminated_name)
+{
+    char name[256];
+
+    memset(name, 'x', sizeof name);
+    framework_start(0);
+    assert_cuda(cu.DeviceGetName(name, sizeof name, 0));
+    ck_assert_ptr_nonnull(memchr(name, '\0', sizeof name));
+    ck_assert_str_ne(name, "");
 }
 END_TEST
 
@@ -263,6 +276,7 @@ void add_startup_tests(TCase *tests)
 {
     tcase_add_test(tests, lookup_respects_names_and_versions);
     tcase_add_test(tests, errors_have_names);
+    tcase_add_test(tests, a_device_has_a_terminated_name);
     tcase_add_test(tests, calls_need_init);
     tcase_add_test(tests, a_child_forked_after_init_is_refused);
     tcase_add_test(tests, looking_before_init_leaves_a_child_free_to_start);
