@@ -475,6 +475,6 @@ bool keys_expire(struct keys *keys, int64_t now)
                          error_prefix(status, "the wait timed out"));
         waiter_free(&waiter->pending);
     }
-    return keys->expired != expired;
     key_changes_expire(&keys->changes, now);
+    return keys->expired != expired;
 }

@@ -81,6 +81,13 @@ START_TEST(a_wait_ends_at_a_change_under_its_prefix)
 }
 END_TEST
 
+START_TEST(a_wait_that_times_out_names_nothing)
+{
+    assert_changes("a/", 0, "(list)");
+    assert_changes("a/", MILLISECOND, "");
+}
+END_TEST
+
 START_TEST(an_expiry_is_a_change)
 {
     assert_ok(try_put(connection, "brief", tensor,
@@ -176,6 +183,7 @@ void add_tests(TCase *tests)
     tcase_add_checked_fixture(tests, set_up, tear_down);
     tcase_add_test(tests, each_changed_key_under_the_prefix_is_named_once);
     tcase_add_test(tests, a_wait_ends_at_a_change_under_its_prefix);
+    tcase_add_test(tests, a_wait_that_times_out_names_nothing);
     tcase_add_test(tests, an_expiry_is_a_change);
     tcase_add_test(tests, a_backlog_comes_in_pages_until_the_log_overflows);
     tcase_add_test(tests, a_listing_that_is_ended_loses_nothing);
