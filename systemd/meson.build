@@ -13,3 +13,12 @@ foreach name, directory : {'tensorpier': user_unit_dir, 'tensorpier@': system_un
     install_dir: directory,
   )
 endforeach
+
+if have_bridge
+  configure_file(
+    input: 'tensorpier-bridge@.service.in',
+    output: 'tensorpier-bridge@.service',
+    configuration: unit_settings,
+    install_dir: system_unit_dir,
+  )
+endif

@@ -38,6 +38,16 @@ test(
   kwargs: tap,
 )
 
+if have_bridge
+  test(
+    'bridge_parsers',
+    executable('test_bridge_parsers', 'unit/test_bridge_parsers.c', bridge_parsers,
+               dependencies: [runner, util, sodium, dlpack], include_directories: public_include),
+    suite: 'unit',
+    kwargs: tap,
+  )
+endif
+
 test(
   'kernels',
   executable(
@@ -71,7 +81,7 @@ foreach name : [
   'inspection',
   'gpu_lifetimes', 'pinned', 'several_gpus',
   'restart', 'restart_gpu', 'restart_kills', 'journal', 'reconnect',
-  'access', 'budgets', 'eviction',
+  'access', 'budgets', 'eviction', 'key_changes',
 ] + (have_cuda ? ['gpu_capture', 'gpu_ordering'] : [])
   test(
     name,

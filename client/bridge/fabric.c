@@ -91,7 +91,8 @@ static tpier_status open_context(struct fabric *fabric, const struct interface *
     status = ucp_init(&params, config, &fabric->context);
     ucp_config_release(config);
     if (status)
-        return error_prefix(error_set_ucx(status, interface->name), "cannot start UCX");
+        return error_set(TPIER_ERR_CONNECTION, "cannot start UCX on interface %s: %s",
+                         interface->name, ucs_status_string(status));
     fabric->has_cuda = ucp_context_query(fabric->context, &about) == UCS_OK &&
                        about.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA);
     return TPIER_OK;

@@ -1,6 +1,6 @@
 /*
  * The messages that bridges exchange once they trust each other, defined once and free of I/O.
- * docs/bridge-protocol.md says what they mean.
+ * link.c uses the first four, and each flow's source and sink the rest.
  */
 #pragma once
 

@@ -1,0 +1,198 @@
+import re
+
+import numpy as np
+import pytest
+from harness import PATIENCE_S, wait_until
+from rig import tp
+
+MIB = 1 << 20
+
+
+def send(tx, values, size=1):
+    for value in values:
+        tx.send(np.full(size, value), PATIENCE_S)
+
+
+def take(rx, count):
+    return [rx.recv(PATIENCE_S).numpy()[0] for _ in range(count)]
+
+
+def fill(tx, first=0):
+    """Sends until the backpressure has come all the way, and returns the next value."""
+    for value in range(first, first + 100):
+        try:
+            tx.send(np.array([value]), timeout=0.15)
+        except tp.Timeout:
+            return value
+    raise AssertionError("there is no backpressure")
+
+
+def await_ending(rx):
+    with pytest.raises((tp.EndOfStream, tp.PeerDied)) as raised:
+        rx.recv(PATIENCE_S)
+    return raised.value
+
+
+def await_record(rx):
+    """Waits through the end of the last stream."""
+    got = []
+
+    def try_take():
+        try:
+            got.extend(take(rx, 1))
+        except (tp.EndOfStream, tp.PeerDied):
+            return False
+        return True
+
+    wait_until(try_take)
+    return got[0]
+
+
+@pytest.mark.parametrize("way", ["push", "pull"])
+def test_records_keep_their_order_structure_and_end(rig, a, b, way):
+    sizes = [0, 1, 4096, 4097, 700_000] * 3 + [3] * 300
+    rig.carry(a, b, "channel", "stream", way)
+    with a.pier.sender("stream", capacity=len(sizes)) as tx:
+        for index, size in enumerate(sizes):
+            tx.send({"x": np.full(size, index), "n": (index,)}, meta={"index": str(index)})
+
+    with b.pier.receiver("stream") as rx:
+        for index, size in enumerate(sizes):
+            record = rx.recv_record(PATIENCE_S)
+            assert record.meta == {"index": str(index)} and record.value["n"] == (index,)
+            np.testing.assert_array_equal(record.value["x"].numpy(), np.full(size, index))
+        assert isinstance(await_ending(rx), tp.EndOfStream)
+
+
+def test_stream_follows_stream_and_failures_are_kept(rig, a, b):
+    rig.carry(a, b, "channel", "stream")
+    with b.pier.receiver("stream") as rx:
+        a.pier.sender("stream").close()
+        assert isinstance(await_ending(rx), tp.EndOfStream)
+
+        for value, error in enumerate([None, "the lens fell off", None]):
+            tx = a.pier.sender("stream")
+            send(tx, [value])
+            assert await_record(rx) == value
+            tx.close(error)
+            ending = await_ending(rx)
+            assert isinstance(ending, tp.PeerDied if error else tp.EndOfStream)
+            assert (error or "") in str(ending)
+
+
+def test_a_stalled_channel_holds_up_its_sender_and_nothing_else(rig, a, b):
+    flows = ["--push-channel", "stalled", "--push-channel", "free", "--push-keys", ""]
+    rig.connect(a, rig.serve(b), *flows)
+    with a.pier.sender("stalled") as tx, a.pier.sender("free") as free:
+        count = fill(tx)
+        send(free, [1], MIB)
+        a.pier.put("key", np.ones(MIB))
+        assert take(b.pier.receiver("free"), 1) == [1]
+        assert b.pier.get("key", PATIENCE_S).shape == (MIB,)
+        assert take(b.pier.receiver("stalled"), count) == list(range(count))
+
+
+def test_bridges_that_face_each_other_repeat_nothing(rig, a, b):
+    rig.carry(a, b, "channel", "both")
+    rig.carry(b, a, "channel", "both")
+    with a.pier.receiver("both") as here, b.pier.receiver("both") as there:
+        with a.pier.sender("both") as tx:
+            tx.wait_for_groups(2, PATIENCE_S)
+            for value in range(40):
+                send(tx, [value])
+                assert take(here, 1) == take(there, 1) == [value]
+        assert isinstance(await_ending(there), tp.EndOfStream)
+
+        with b.pier.sender("both") as tx:
+            tx.wait_for_groups(2, PATIENCE_S)
+            send(tx, [40])
+        assert await_record(here) == await_record(there) == 40
+        assert isinstance(await_ending(here), tp.EndOfStream)
+
+
+def test_a_full_store_stalls_a_channel_and_only_what_can_never_fit_is_lost(rig, a):
+    small = rig.host(1, "16M")
+    bridges = rig.carry(a, small, "channel", "stream")
+    small.pier.put("ballast", np.zeros(12 * MIB, "uint8"))
+    with small.pier.receiver("stream") as rx:
+        with a.pier.sender("stream") as tx:
+            send(tx, [0], MIB)
+            for bridge in bridges:
+                bridge.await_line("waiting for .*room.*full")
+            small.pier.delete("ballast")
+            send(tx, [1], 3 * MIB)
+            send(tx, [2])
+        assert take(rx, 2) == [0, 2]
+        assert "up to 1 of the records" in str(await_ending(rx))
+        for bridge in bridges:
+            bridge.await_line("1 record lost: .*(full|limit)")
+
+
+@pytest.mark.parametrize("end", ["source", "sink"])
+@pytest.mark.parametrize("how", ["kill", "stop"])
+def test_a_restarted_bridge_repeats_nothing_and_counts_what_it_lost(rig, a, b, end, how):
+    source, sink = rig.carry(a, b, "channel", "stream")
+    victim = source if end == "source" else sink
+    got = []
+    with b.pier.receiver("stream", expect_senders=None) as rx, a.pier.sender("stream") as tx:
+        count = fill(tx)
+        if (end, how) == ("source", "stop"):
+            got += take(rx, count)
+        getattr(victim, how)()
+        victim.start()
+        (sink if victim is source else source).await_line("linked with", 2)
+        got += take(rx, 8 if len(got) < count else 0)
+        while not got or got[-1] != count - 1:
+            got += take(rx, 1)
+        send(tx, [count])
+        got += take(rx, 1)
+
+    lost = count + 1 - len(got)
+    counted = sum(map(int, re.findall(r"(\d+) records? (?:may have been )?lost", sink.log)))
+    assert got == sorted(set(got))
+    assert lost <= counted <= 16 if how == "kill" else lost == counted == 0
+    assert lost == counted or end == "sink"
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_bridge_is_never_a_clean_end(rig, a, b, victim):
+    bridges = rig.carry(a, b, "channel", "stream", "push", "--give-up", "0.1")
+    with b.pier.receiver("stream") as rx, a.pier.sender("stream") as tx:
+        send(tx, [1])
+        assert take(rx, 1) == [1]
+        bridges[victim].kill()
+        assert isinstance(await_ending(rx), tp.PeerDied)
+
+
+def test_a_server_stops_holding_up_a_channel_for_a_peer_that_has_gone(rig, a, b):
+    source, sink = rig.carry(a, b, "channel", "stream", "pull", "--give-up", "0.1")
+    with a.pier.sender("stream") as tx:
+        tx.wait_for_groups(1, PATIENCE_S)
+        fill(tx)
+        with a.pier.receiver("stream", group="local", keep_last=1):
+            sink.kill()
+            send(tx, range(100))
+    source.await_line(r"\d+ records may have been lost: the link has stayed down")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("event", ["deleted", "restarted"])
+def test_a_channel_may_be_deleted_or_its_daemon_restart(rig, a, b, side, event):
+    rig.carry(a, b, "channel", "stream")
+    tx, rx = a.pier.sender("stream"), b.pier.receiver("stream")
+    send(tx, [1])
+    assert take(rx, 1) == [1]
+
+    host = (a, b)[side]
+    if event == "deleted":
+        host.pier.delete_channel("stream")
+    else:
+        host.stop()
+        host.start()
+    if host is a:
+        assert isinstance(await_ending(rx), tp.PeerDied)
+        tx = a.pier.sender("stream")
+    else:
+        rx = b.pier.receiver("stream")
+    send(tx, [2])
+    assert await_record(rx) == 2
