@@ -5,6 +5,7 @@ with the next tensor.
 """
 
 import copyreg
+import ctypes
 import importlib
 import io
 import pickle
@@ -24,10 +25,10 @@ _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 _LEAST_ARRAY_BYTES = 1024
 
 
-def pack(item: object) -> dict[str, Any]:
-    """A flat value to send. It shares the memory of the item's arrays."""
+def pack(item: object, least_bytes: int = _LEAST_ARRAY_BYTES) -> dict[str, Any]:
+    """A flat value to send. It shares the memory of the item's arrays of `least_bytes` or more."""
     file = io.BytesIO()
-    packer = _Packer(file)
+    packer = _Packer(file, least_bytes)
     packer.dump(item)
     packer.leaves[_PICKLE] = file.getbuffer()
     return packer.leaves
@@ -43,9 +44,10 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, least_bytes: int) -> None:
         super().__init__(file, 5, buffer_callback=_is_in_band)
         self.leaves: dict[str, Any] = {}
+        self._least_bytes = least_bytes
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
@@ -68,7 +70,7 @@ class _Packer(pickle.Pickler):
 
     def _reduce_array(self, array: Any) -> Any:
         dtype = array.dtype
-        if array.nbytes < _LEAST_ARRAY_BYTES or dtype.hasobject or array.ndim > 31:
+        if array.nbytes < self._least_bytes or dtype.hasobject or array.ndim > 31:
             return array.__reduce__()
         transposed = array.flags.f_contiguous and not array.flags.c_contiguous
         rows = array.T if transposed else array
@@ -81,6 +83,10 @@ class _Packer(pickle.Pickler):
         kind = type(tensor)
         if kind not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
             return NotImplemented
+
+        if tensor.nbytes < self._least_bytes and _is_plain(tensor):
+            data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+            return _restore_small_torch, (data, tuple(tensor.shape), tensor.dtype)
 
         # The order of the strides is kept, as for channels_last.
         order = None
@@ -102,6 +108,17 @@ def _is_dense(tensor: Any) -> bool:
     return bool(strided and on_known_device and not tensor.is_quantized and not tensor.is_nested)
 
 
+def _is_plain(tensor: Any) -> bool:
+    """Whether its bytes, shape and dtype are all there is to it."""
+    return bool(
+        tensor.is_cpu
+        and tensor.is_contiguous()
+        and type(tensor) is sys.modules["torch"].Tensor
+        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
+        and tensor.data_ptr()
+    )
+
+
 def _same(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -113,6 +130,13 @@ def _set(target: object, attributes: dict[str, Any]) -> None:
 def _restore_array(tensor: Tensor, dtype: Any, transposed: bool) -> Any:
     array = tensor.numpy() if dtype is None else tensor.numpy().view(dtype)[..., 0]
     return array.T if transposed else array
+
+
+def _restore_small_torch(data: bytes, shape: tuple[int, ...], dtype: Any) -> Any:
+    # Unpickling the dtype has imported PyTorch.
+    tensor = sys.modules["torch"].empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
+    return tensor
 
 
 def _restore_torch(

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 _connections: dict[str | None, _core.Connection] = {}
 
 
-def _with_connection(socket: str | None, use: Callable[[_core.Connection], Result]) -> Result:
+def with_connection(socket: str | None, use: Callable[[_core.Connection], Result]) -> Result:
     # The daemon may have been replaced since the last time.
     if socket in _connections:
         with contextlib.suppress(Disconnected):
@@ -55,7 +55,7 @@ def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
         socket = tensor._connection.socket
         if tensor._connection.is_reader:
             return open_values, (socket, tensor.dtype, tensor.shape, tensor.tobytes())
-        _with_connection(socket, publish)
+        with_connection(socket, publish)
     except Error as error:
         return _core.lost, (type(error), f"{error}, so it could not be sent")
     return open_handle, (socket, key)
@@ -68,7 +68,7 @@ def open_handle(socket: str, key: str) -> Tensor:
         return tensor
 
     try:
-        return _with_connection(socket, take)
+        return with_connection(socket, take)
     except NotFound:
         return _core.lost(NotFound, f"the handle {key!r} has expired, or was opened before")
     except Error as error:
@@ -78,7 +78,7 @@ def open_handle(socket: str, key: str) -> Tensor:
 def open_values(socket: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Tensor:
     try:
         source = _core.from_buffer(data, dtype, shape)
-        return _with_connection(socket, lambda connection: connection.clone(source, None, None))
+        return with_connection(socket, lambda connection: connection.clone(source, None, None))
     except Error as error:
         return _core.lost(type(error), f"a reader's tensor could not be received: {error}")
 
@@ -91,7 +91,7 @@ def load_values(dtype: str, shape: tuple[int, ...], device: str, data: bytes) ->
     """Saved pickles name this function, so its place and its arguments must never change."""
     source = _core.from_buffer(data, dtype, shape)
     socket = os.environ.get("TPIER_SOCKET") or None
-    return _with_connection(socket, lambda connection: connection.clone(source, device, None))
+    return with_connection(socket, lambda connection: connection.clone(source, device, None))
 
 
 def register() -> None:

@@ -32,4 +32,5 @@ python.install_sources(package_sources, subdir: 'tensorpier')
 foreach name : package_sources
   python_package += import('fs').copyfile(name)
 endforeach
+subdir('torch')
 alias_target('python', python_package)

@@ -1,0 +1,79 @@
+"""PyTorch's `DataLoader`, over channels."""
+
+import time
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from tensorpier.torch._context import ChannelContext
+from tensorpier.torch._sharing import serve
+
+Sample = TypeVar("Sample", covariant=True)
+
+_CHECK_SECONDS = 0.05
+
+
+class DataLoader(torch.utils.data.DataLoader, Generic[Sample]):
+    """Takes the arguments of `torch.utils.data.DataLoader`, and gives the same batches.
+
+    Workers collate into the memory of the daemon that `tensorpier.connect()` would use. A batch
+    is writable, and stays valid for as long as it is kept.
+    """
+
+    def _get_iterator(self) -> Any:
+        if not self.num_workers:
+            return super()._get_iterator()
+        self.check_worker_number_rationality()
+        pinned = self.pin_memory and torch.cuda.is_available()
+        context = ChannelContext(
+            self.multiprocessing_context or torch.multiprocessing,
+            self.num_workers * self.prefetch_factor,
+            "pinned" if pinned else "cpu",
+        )
+        return _Iterator(self, context)
+
+    def serve(self, name: str, trainers: int = 1, epochs: int | None = None) -> None:
+        """Gives every batch to each `SharedLoader(name)`, once so many `trainers` have joined.
+
+        It returns after `epochs`, or when no trainer is left.
+        """
+        serve(self, name, trainers, epochs)
+
+
+class _WithContext:
+    """A loader, but for its context."""
+
+    def __init__(self, loader: DataLoader[Any], context: ChannelContext) -> None:
+        self._loader = loader
+        self.multiprocessing_context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _Iterator(_MultiProcessingDataLoaderIter):
+    def __init__(self, loader: DataLoader[Any], context: ChannelContext) -> None:
+        self._context = context
+        self._next_check = 0.0
+        super().__init__(_WithContext(loader, context))
+
+    def _try_get_data(self, timeout: float = 5.0) -> tuple[bool, Any]:
+        """PyTorch looks at its workers only every 5 idle seconds, unless a signal tells it to."""
+        now = time.monotonic()
+        deadline = now + timeout
+        while True:
+            if now >= self._next_check:
+                self._context.check_workers()
+                self._next_check = now + _CHECK_SECONDS
+            found, data = super()._try_get_data(min(deadline - now, _CHECK_SECONDS))
+            if found or (now := time.monotonic()) >= deadline:
+                return found, data
+
+    def _shutdown_workers(self) -> None:
+        if self._context.is_inherited():
+            return
+        try:
+            super()._shutdown_workers()
+        finally:
+            self._context.close()

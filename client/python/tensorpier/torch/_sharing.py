@@ -1,0 +1,144 @@
+"""One loader that feeds several trainers.
+
+Each trainer is a group of the loader's channel, so each gets every record, and one that dies holds
+nobody up. An epoch is a record that marks its start, its batches, and one that marks its end.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, Self
+
+from tensorpier import _objects
+from tensorpier._channels import ChannelRecord, Sender
+from tensorpier._errors import Conflict, EndOfStream, InvalidArgument, Timeout, WrongType
+from tensorpier._names import nanoseconds
+from tensorpier._pier import connect
+from tensorpier.torch._batches import pack
+from tensorpier.torch._context import open_sender
+
+_SERVER_PREFIX = "tensorpier/servers/"
+_MARK = "epoch"
+_START = {_MARK: "start"}
+_END = {_MARK: "end"}
+
+# How many records the fastest trainer may be ahead of the slowest.
+_LEAD = 4
+_CHECK_SECONDS = 0.1
+
+
+class _Deserted(Exception):
+    """No trainer is left."""
+
+
+def serve(loader: Iterable[Any], name: str, trainers: int, epochs: int | None) -> None:
+    rounds = itertools.count() if epochs is None else range(epochs)
+    if trainers < 1 or (epochs or 0) < 0:
+        raise InvalidArgument(f"cannot serve {epochs} epochs to {trainers} trainers")
+    with connect() as pier:
+        try:
+            pier.put(f"{_SERVER_PREFIX}{name}", os.getpid(), if_version=0, ephemeral=True)
+        except Conflict:
+            raise Conflict(f"another loader is serving {name!r}") from None
+
+        with open_sender(pier, name, _LEAD) as sender, contextlib.suppress(_Deserted):
+            sender.wait_for_groups(trainers)
+            for _ in rounds:
+                _offer(sender, _length_of(loader), _START)
+                for batch in loader:
+                    _offer(sender, pack(batch))
+                    del batch  # or the next epoch's workers would inherit it
+                _offer(sender, None, _END)
+
+
+def _length_of(loader: object) -> int | None:
+    try:
+        return len(loader) if isinstance(loader, Sized) else None
+    except TypeError:  # its dataset or sampler has none
+        return None
+
+
+def _offer(sender: Sender, value: object, meta: dict[str, str] | None = None) -> None:
+    while True:
+        try:
+            sender.wait_for_groups(1, timeout=0)
+        except Timeout:
+            raise _Deserted from None
+        with contextlib.suppress(Timeout):
+            return sender.send(value, _CHECK_SECONDS, meta=meta)
+
+
+class SharedLoader:
+    """The batches of `DataLoader.serve(name)`, in any process. Each iteration is the next epoch.
+
+    Either may start first. A wait for a batch raises `Timeout` after `timeout` seconds.
+    """
+
+    def __init__(self, name: str, timeout: float | None = None) -> None:
+        nanoseconds(timeout, "timeout")
+        self._name = name
+        self._timeout = timeout
+        self._pier = connect()
+        self._receiver = self._pier.receiver(name, f"{os.getpid()}-{os.urandom(4).hex()}")
+        self._start: ChannelRecord | None = None  # of the latest epoch
+        self._is_at_start = False
+        self._epochs_begun = 0
+
+    def _receive(self) -> ChannelRecord:
+        try:
+            return self._receiver.recv_record(self._timeout)
+        except EndOfStream:
+            raise EndOfStream(f"the loader {self._name!r} has served its last epoch") from None
+
+    def _find_start(self) -> ChannelRecord:
+        """Passes over what is left of an epoch."""
+        while (record := self._receive()).meta != _START:
+            pass
+        self._start, self._is_at_start = record, True
+        return record
+
+    def __len__(self) -> int:
+        length: int | None = (self._start or self._find_start()).value
+        if length is None:
+            raise WrongType(f"the loader {self._name!r} has no length")
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._is_at_start:
+            self._find_start()
+        self._is_at_start = False
+        self._epochs_begun += 1
+        return _Epoch(self, self._epochs_begun)
+
+    def close(self) -> None:
+        """Leaves, so that the other trainers need not wait for this one. Batches stay valid."""
+        self._pier.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"SharedLoader({self._name!r})"
+
+
+class _Epoch:
+    """Unlike a generator, it can go on after a timeout. It ends early if the next one begins."""
+
+    def __init__(self, loader: SharedLoader, number: int) -> None:
+        self._loader = loader
+        self._number: int | None = number
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._number == self._loader._epochs_begun:
+            record = self._loader._receive()
+            if record.meta != _END:
+                return _objects.unpack(record.value)
+            self._number = None
+        raise StopIteration

@@ -1,0 +1,137 @@
+"""A module's `state_dict` under a key: publishing it, running on it, and copying it in."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tensorpier._errors import InvalidArgument, WrongType
+from tensorpier._names import dtype_name
+from tensorpier._pier import Pier, Record
+from tensorpier._tensor import Tensor
+
+_MOST_NAMED = 5
+
+Weights = Mapping[str, Any] | Record
+
+
+def publish(pier: Pier, key: str, module: torch.nn.Module, **options: Any) -> int:
+    """Puts a snapshot of the module's `state_dict`, with put's options, and gives its version.
+
+    Tied weights are stored once.
+    """
+    return pier.put(key, module.state_dict(), **{"copy": True, **options})
+
+
+def bind(module: torch.nn.Module, weights: Weights, *, strict: bool = True) -> None:
+    """Replaces the module's parameters and buffers by the weights themselves, without a copy.
+
+    `weights` is what `get`, `get_record` or `watch` gave. What is on the meta device takes their
+    dtype and device, and the rest must have them already. Ties are kept. Unless `strict`, names
+    that only one side has are passed over. If it raises, the module is as it was.
+    """
+    state = module.state_dict(keep_vars=True)
+    sources = _match(state, weights, strict)
+    owned = _owned_by(module)
+    _refuse(
+        "would need a conversion, which refresh() can make",
+        (n for n, w in sources.items() if id(state[n]) in owned and not _is_like(state[n], w)),
+    )
+
+    made: dict[int, torch.Tensor] = {}
+    for name, source in sources.items():
+        own = state[name]
+        if id(own) in owned and id(own) not in made:
+            made[id(own)] = tensor = source.torch()
+            if isinstance(own, torch.nn.Parameter):
+                made[id(own)] = torch.nn.Parameter(tensor, own.requires_grad)
+    values = {n: made[id(state[n])] if id(state[n]) in owned else w for n, w in sources.items()}
+    _load(module, state, values, assign=True)
+
+    left = [name for name, buffer in module.named_buffers() if buffer.is_meta and name not in state]
+    if left:
+        message = f"no state_dict has {_listed(left)}, so that is still on the meta device"
+        warnings.warn(message, stacklevel=2)
+
+
+def refresh(module: torch.nn.Module, weights: Weights, *, strict: bool = True) -> None:
+    """Copies the weights into the module's own tensors, converting dtypes and devices.
+
+    So an optimizer, a compiled module or a CUDA graph goes on working. The arguments are as for
+    `bind`, and everything is checked before any byte moves.
+    """
+    state = module.state_dict(keep_vars=True)
+    sources = _match(state, weights, strict)
+    owned = _owned_by(module)
+    targets = {name: state[name] for name in sources if id(state[name]) in owned}
+    _refuse(
+        "has no memory to copy into; bind() needs none",
+        (name for name, own in targets.items() if own.is_meta or torch.nn.parameter.is_lazy(own)),
+    )
+
+    pairs = list({id(own): (own, sources[name]) for name, own in targets.items()}.values())
+    if pairs:
+        Pier(pairs[0][1]._connection).copy_many(pairs)
+        torch.autograd.graph.increment_version([own for own, _ in pairs])
+
+    # The rest is made up by hooks, or is extra state.
+    if rest := {name: source for name, source in sources.items() if name not in targets}:
+        _load(module, state, rest, assign=False)
+
+
+def _owned_by(module: torch.nn.Module) -> set[int]:
+    return set(map(id, itertools.chain(module.parameters(), module.buffers())))
+
+
+def _match(state: dict[str, Any], weights: Weights, strict: bool) -> dict[str, Any]:
+    """The weights by the module's names. One name of a tie is enough, as in a checkpoint."""
+    given = weights.value if isinstance(weights, Record) else weights
+    if not isinstance(given, Mapping):
+        raise WrongType(f"weights are a dict or a Record of one, and not {type(given).__name__}")
+
+    tensors = {name: own for name, own in state.items() if isinstance(own, torch.Tensor)}
+    by_tensor = {id(own): given[name] for name, own in tensors.items() if name in given}
+    sources = {name: given[name] for name in state if name in given}
+    sources |= {name: by_tensor[id(own)] for name, own in tensors.items() if id(own) in by_tensor}
+    if strict:
+        _refuse("is missing from the weights", (name for name in state if name not in sources))
+        _refuse("is not in the module", (name for name in given if name not in state))
+
+    for name, own in tensors.items():
+        if name not in sources:
+            continue
+        source = sources[name]
+        if not isinstance(source, Tensor):
+            raise WrongType(f"{name!r} is a {type(source).__name__}, and not a tensorpier.Tensor")
+        is_extra = name.rpartition(".")[2] == "_extra_state"
+        if not is_extra and not torch.nn.parameter.is_lazy(own) and source.shape != own.shape:
+            raise InvalidArgument(
+                f"{name!r} has the shape {source.shape}, and {tuple(own.shape)} in the module"
+            )
+    return sources
+
+
+def _is_like(own: torch.Tensor, source: Tensor) -> bool:
+    device = "cpu" if source._on_host else source.device
+    return bool(own.is_meta) or (dtype_name(own.dtype), str(own.device)) == (source.dtype, device)
+
+
+def _load(module: torch.nn.Module, state: Any, values: dict[str, Any], assign: bool) -> None:
+    loaded = copy.copy(state)  # it carries the versions of the submodules
+    loaded.clear()
+    loaded.update(tree_map_only(Tensor, Tensor.torch, values))
+    module.load_state_dict(loaded, strict=False, assign=assign)
+
+
+def _refuse(fault: str, names: Iterable[str]) -> None:
+    if faulty := list(names):
+        raise InvalidArgument(f"{_listed(faulty)} {fault}")
+
+
+def _listed(names: list[str]) -> str:
+    others = [repr(name) for name in names[1:_MOST_NAMED]] + ["..."] * (len(names) > _MOST_NAMED)
+    return f"{names[0]!r} (like {', '.join(others)})" if others else repr(names[0])
