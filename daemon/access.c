@@ -168,6 +168,7 @@ tpier_status reader_check_message(uid_t reader, enum message_type type)
         return reader_refuse(reader, "stop the daemon");
     case MSG_OPEN_SENDER:
     case MSG_OPEN_RECEIVER:
+    case MSG_ANCHOR:
     case MSG_DELETE_CHANNEL:
         return reader_refuse(reader, "use channels");
     default:

@@ -281,7 +281,7 @@ void channel_retire(struct channel *channel, const char *why)
 
 static bool is_over(const struct channel *channel)
 {
-    if (channel->senders.open || channel->n_groups)
+    if (channel->senders.open || channel->n_groups || channel->anchors)
         return false;
 
     /* Even without records, the end of the stream waits for the first receiver. */

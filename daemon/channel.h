@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "daemon/exchanges.h"
 #include "daemon/leases.h"
 #include "daemon/lifeline.h"
 #include "util/text.h"
@@ -36,7 +37,8 @@ struct channel {
     struct ring_senders senders;
     bool has_cause; /* a sender has failed since the last time that none was open */
 
-    bool had_receiver;
+    unsigned anchors;
+    bool had_receiver; /* or an anchor */
     unsigned n_groups;
     unsigned vacant_group; /* while there are none */
     struct group groups[LIMIT_CHANNEL_GROUPS];
@@ -48,6 +50,7 @@ struct channel {
 struct channels {
     struct host_pool *host;
     struct lifeline lifeline;
+    struct exchanges exchanges;
     LIST_HEAD(, channel) all; /* newest first */
     RB_HEAD(channel_tree, channel) by_name;
     uint64_t last_id;

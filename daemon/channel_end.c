@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 
 static int compare_ends(const struct channel_end *a, const struct channel_end *b)
 {
@@ -62,6 +63,13 @@ static tpier_status send_lifeline(struct peer *peer, struct lifeline *lifeline)
     return status;
 }
 
+static tpier_status check_name(struct span name)
+{
+    if (!name.size)
+        return error_set(TPIER_ERR_INVALID, "the channel's name is empty");
+    return name_check("channel name", name);
+}
+
 static tpier_status check_opening(struct peer *peer, uint64_t id, struct span name)
 {
     if (ends_find(peer, id))
@@ -69,9 +77,7 @@ static tpier_status check_opening(struct peer *peer, uint64_t id, struct span na
     if (peer->ends.count == LIMIT_CONNECTION_ENDS)
         return error_set(TPIER_ERR_LIMIT, "this connection is at its limit of %d channel ends",
                          LIMIT_CONNECTION_ENDS);
-    if (!name.size)
-        return error_set(TPIER_ERR_INVALID, "the channel's name is empty");
-    return name_check("channel name", name);
+    return check_name(name);
 }
 
 /* Fills in the end and the reply, or fails and changes nothing. */
@@ -171,6 +177,61 @@ tpier_status ends_open_receiver(struct peer *peer, struct channels *channels,
     return open_end(end, channels, request->open_receiver.channel, admit_receiver, request);
 }
 
+static tpier_status add_anchor(struct peer *holder, struct channel *channel, int *socket)
+{
+    struct channel_end *end = malloc(sizeof *end);
+    int pair[2];
+
+    if (!end)
+        return error_no_memory();
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair) < 0) {
+        free(end);
+        return error_set_errno(TPIER_ERR_SYSTEM, "the daemon cannot make an anchor");
+    }
+    *end = (struct channel_end){
+        .peer = holder, .channel = channel, .has_left = true, .is_sender = true, .is_anchor = true
+    };
+    TREE_INSERT(end_tree, &holder->ends.by_id, end);
+    holder->ends.count++;
+    LIST_INSERT_HEAD(&channel->ends, end, link);
+    channel->anchors++;
+    channel->had_receiver = true;
+    holder->new_socket = pair[0];
+    peer_mark_dirty(holder);
+    *socket = pair[1];
+    return TPIER_OK;
+}
+
+tpier_status ends_open_anchor(struct peer *peer, struct channels *channels,
+                              const struct message *request)
+{
+    const struct span name = request->anchor.channel;
+    struct channel *channel;
+    int socket = -1;
+
+    if (peer->peers->count >= LIMIT_CLIENTS)
+        return error_set(TPIER_ERR_LIMIT, "an anchor counts towards the limit of %d clients",
+                         LIMIT_CLIENTS);
+
+    tpier_status status = check_name(name)
+                              ?: peer_open_account(peer)
+                              ?: channels_find_or_add(channels, name, peer->account, &channel);
+    if (status)
+        return status;
+
+    struct peer *holder = peer_new(peer->peers, peer->pid);
+    status = holder ? add_anchor(holder, channel, &socket) : error_no_memory();
+    if (status) {
+        if (holder)
+            peer_free(holder);
+        channel_settle(channel);
+        return status;
+    }
+    holder->uid = peer->uid;
+    peer_send(peer, &(struct message){ .type = MSG_ANCHORED, .id = request->id }, socket);
+    return TPIER_OK;
+}
+
 static void withdraw(struct channel_end *end, bool counted, const char *failure)
 {
     struct channel *channel = end->channel;
@@ -180,6 +241,7 @@ static void withdraw(struct channel_end *end, bool counted, const char *failure)
         return;
     end->has_left = true;
     if (end->is_sender) {
+        exchanges_forget_sender(end);
         snprintf(cause, sizeof cause, "sender %s (pid %d) %s", end->peer->name.text, end->peer->pid,
                  failure ? failure : "");
         channel_remove_sender(channel, counted, failure ? cause : NULL);
@@ -270,6 +332,9 @@ void end_detach(struct channel_end *end)
     struct channel *channel = end->channel;
 
     withdraw(end, false, NULL);
+    if (!end->is_sender)
+        exchanges_forget_receiver(end);
+    channel->anchors -= end->is_anchor;
     clear_marks(end);
     end_free(end);
     channel_settle(channel);
@@ -289,8 +354,10 @@ void ends_abandon_all(struct peer *peer)
     struct channel_end *end;
     struct channel_end *next;
 
-    RB_FOREACH_SAFE(end, end_tree, &peer->ends.by_id, next)
+    RB_FOREACH_SAFE(end, end_tree, &peer->ends.by_id, next) {
+        exchanges_forget_sender(end);
         end_free(end);
+    }
 }
 
 static tpier_status hold(struct holds *holds, struct block *block, bool only_on_gpu)

@@ -20,6 +20,7 @@ struct channel_end {
     struct channel *channel;
     bool has_left;
     bool is_sender;
+    bool is_anchor; /* a sender that left from the start, but keeps the channel until detached */
     unsigned receiver;
     unsigned group;
 };
@@ -37,6 +38,10 @@ MUST_USE tpier_status ends_open_sender(struct peer *peer, struct channels *chann
                                        const struct message *request);
 MUST_USE tpier_status ends_open_receiver(struct peer *peer, struct channels *channels,
                                          const struct message *request);
+
+/* The anchor is the only end of a new peer, whose socket goes with the reply. */
+MUST_USE tpier_status ends_open_anchor(struct peer *peer, struct channels *channels,
+                                       const struct message *request);
 
 /* `failure` is NULL for a clean end, or follows the client's name in what receivers are told. */
 void end_leave(struct channel_end *end, const char *failure);

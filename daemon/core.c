@@ -96,6 +96,7 @@ void core_advance(struct core *core, int64_t now)
     core->memory.now = now;
     if (keys_expire(&core->keys, now))
         memory_note_freeing(&core->memory);
+    exchanges_advance(&core->channels.exchanges, now);
     janitor_advance(&core->memory.janitor, &core->host.pager, now);
     if (core->journal)
         journal_advance(core->journal);
@@ -119,6 +120,7 @@ int64_t core_next_deadline(struct core *core)
     if (core->journal)
         timeout = MIN(timeout, core->journal->compact_at);
     timeout = MIN(timeout, core->memory.janitor.due_at);
+    timeout = MIN(timeout, exchanges_next_deadline(&core->channels.exchanges));
     return MIN(timeout, core->memory.sweep_at);
 }
 

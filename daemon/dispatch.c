@@ -163,6 +163,14 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
         return handle_locate(core, peer, message);
     case MSG_DELETE_CHANNEL:
         return handle_delete_channel(core, peer, message);
+    case MSG_ANCHOR:
+        return ends_open_anchor(peer, &core->channels, message);
+    case MSG_AWAIT_REPLY:
+        return exchanges_await(peer, message);
+    case MSG_REPLY:
+        return exchanges_reply(peer, message);
+    case MSG_DECLINE:
+        return exchanges_decline(peer, message);
     case MSG_LEAVE:
     case MSG_GIVE_BACK:
     case MSG_DETACH:

@@ -133,6 +133,9 @@ enum message_role {
     M(0x0023, PIN,            pin,            ROLE_REQUEST, 0) \
     M(0x0024, LOCATE,         locate,         ROLE_REQUEST, 0) \
     M(0x0025, DELETE_CHANNEL, delete_channel, ROLE_REQUEST, 0) \
+    M(0x0026, AWAIT_REPLY,    await_reply,    ROLE_REQUEST, 0) \
+    M(0x0027, REPLY,          reply,          ROLE_REQUEST, 0) \
+    M(0x0028, ANCHOR,         anchor,         ROLE_REQUEST, 0) \
     M(0x0040, RECALL,         recall,         ROLE_REQUEST, 0) \
     M(0x0070, CHANGES,        changes,        ROLE_REQUEST, 0) \
     M(0x0060, CLIENTS,        clients,        ROLE_REQUEST, 0) \
@@ -148,6 +151,7 @@ enum message_role {
     M(0x0120, LEAVE,          leave,          ROLE_NOTICE,  0) \
     M(0x0121, GIVE_BACK,      give_back,      ROLE_NOTICE,  0) \
     M(0x0122, DETACH,         detach,         ROLE_NOTICE,  0) \
+    M(0x0123, DECLINE,        decline,        ROLE_NOTICE,  0) \
     M(0x0140, SESSION,        session,        ROLE_NOTICE,  0) \
     M(0x0130, PROCESS,        process,        ROLE_NOTICE,  1) \
     M(0x0201, DONE,           done,           ROLE_REPLY,   0) \
@@ -161,6 +165,7 @@ enum message_role {
     M(0x0209, GPU_LIST,       gpu_list,       ROLE_REPLY,   0) \
     M(0x0220, OPENED,         opened,         ROLE_REPLY,   1) \
     M(0x0221, LEASED,         leased,         ROLE_REPLY,   0) \
+    M(0x0222, ANCHORED,       anchored,       ROLE_REPLY,   1) \
     M(0x0240, RECALLED,       recalled,       ROLE_REPLY,   0) \
     M(0x0270, CHANGE_PAGE,    change_page,    ROLE_REPLY,   0) \
     M(0x0260, CLIENT_PAGE,    client_page,    ROLE_REPLY,   0) \
@@ -225,6 +230,11 @@ enum message_role {
 #define FIELDS_LEASED(F)         F(U64, block) F(U64, segment) F(U64, base) F(U64, size) \
                                  F(U32, slot) F(U32, lease)
 #define FIELDS_LIFELINE(F)
+#define FIELDS_AWAIT_REPLY(F)    F(U64, end) F(U32, slot) F(U64, position) F(I64, timeout)
+#define FIELDS_REPLY(F)          F(U64, end) F(U32, slot) F(U64, position) F(BYTES, record)
+#define FIELDS_DECLINE(F)        F(U64, end) F(U32, slot) F(U64, position)
+#define FIELDS_ANCHOR(F)         F(BYTES, channel)
+#define FIELDS_ANCHORED(F)
 #define FIELDS_PROCESS(F)
 
 #define FIELDS_SESSION(F)  F(U64, session)

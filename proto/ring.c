@@ -262,7 +262,7 @@ bool ring_has_room(const struct ring *ring, struct ring_writer *writer)
 }
 
 void ring_slot_describe(struct ring *ring, uint32_t slot, struct span contents,
-                        uint32_t record_size, bool is_private)
+                        uint32_t record_size, bool is_private, bool is_request)
 {
     struct ring_slot *head = &ring->slots[slot];
 
@@ -271,6 +271,26 @@ void ring_slot_describe(struct ring *ring, uint32_t slot, struct span contents,
         memcpy(head->record, contents.data, contents.size);
     store_relaxed(&head->record_size, record_size);
     store_relaxed(&head->is_private, is_private);
+    store_relaxed(&head->request, is_request ? RING_REQUEST_OPEN : RING_NO_REQUEST);
+}
+
+bool ring_slot_is_request(const struct ring *ring, uint32_t slot)
+{
+    return ring->slots[slot].request != RING_NO_REQUEST;
+}
+
+/* Taking a slot clears its position before its state is written, so they are read the other way. */
+bool ring_request_is_open(const struct ring *ring, uint32_t slot, uint64_t position)
+{
+    const struct ring_slot *head = &ring->slots[slot];
+
+    return head->request == RING_REQUEST_OPEN && head->sent_until == position + 1;
+}
+
+void ring_request_settle(struct ring *ring, uint32_t slot, uint64_t position)
+{
+    if (ring_request_is_open(ring, slot, position))
+        ring->slots[slot].request = RING_REQUEST_SETTLED;
 }
 
 static void mark_sent(struct ring *ring, const uint32_t *slots, size_t n_slots, uint64_t sent_until)

@@ -30,6 +30,12 @@ enum {
     RING_HOLDER_WORDS = DIV_ROUND_UP(LIMIT_CHANNEL_RECEIVERS, 64),
 };
 
+enum ring_request {
+    RING_NO_REQUEST,
+    RING_REQUEST_OPEN, /* its sender waits for a reply, and keeps the slot meanwhile */
+    RING_REQUEST_SETTLED,
+};
+
 /* A record takes one slot for each block that its sender leases. Entries name the first: its head.
  */
 struct ring_slot {
@@ -40,7 +46,7 @@ struct ring_slot {
     /* Only a head uses the rest. */
     _Atomic uint32_t record_size;
     _Atomic uint32_t is_private; /* its tensors lie in its own slots, and nothing else uses them */
-    uint32_t unused;
+    _Atomic uint32_t request;    /* an enum ring_request */
     _Atomic uint64_t holders[RING_HOLDER_WORDS];
     uint8_t record[RING_INLINE_BYTES]; /* its encoding; if that is longer, the block that has it */
 };
@@ -146,7 +152,7 @@ bool ring_has_room(const struct ring *ring, struct ring_writer *writer);
 
 /* `contents` has at most RING_INLINE_BYTES. */
 void ring_slot_describe(struct ring *ring, uint32_t slot, struct span contents,
-                        uint32_t record_size, bool is_private);
+                        uint32_t record_size, bool is_private, bool is_request);
 
 /* Publishes the record in the slots, whose first is its head. Then call ring_wake_receivers(). */
 enum ring_result ring_publish(struct ring *ring, struct ring_writer *writer, const uint32_t *slots,
@@ -181,6 +187,9 @@ enum ring_result ring_claim(struct ring *ring, const struct ring_reader *reader,
 
 /* What ring_slot_describe() was given. These bytes are shared: copy them before checking them. */
 const uint8_t *ring_slot_contents(const struct ring *ring, uint32_t slot, uint32_t *record_size);
+
+bool ring_slot_is_request(const struct ring *ring, uint32_t slot);
+bool ring_request_is_open(const struct ring *ring, uint32_t slot, uint64_t position);
 
 /* Whether nobody else has a claimed record, or ever will. */
 bool ring_slot_is_exclusive(const struct ring *ring, uint32_t slot,
@@ -285,6 +294,9 @@ bool ring_slot_revoke(struct ring *ring, uint32_t slot, uint64_t stamp, uint64_t
 
 /* Disowns a slot for a sender that has gone, perhaps in the middle of publishing it. */
 void ring_slot_adopt(struct ring *ring, uint32_t slot);
+
+/* Before the requester hears its outcome. */
+void ring_request_settle(struct ring *ring, uint32_t slot, uint64_t position);
 
 /* Keeps its sender from taking it, and its receivers from writing to it. */
 void ring_slot_pin(struct ring *ring, uint32_t slot);

@@ -455,6 +455,7 @@ typedef struct tpier_record_info {
     bool writable;     /* it came from a writable key, or to a writable receiver */
     uint64_t sequence; /* its place in its channel, from 0 */
     uint64_t dropped;  /* the records that a `keep_last` group has missed since its last */
+    bool is_request;   /* its sender asked for a reply */
     int64_t age;       /* from a key: how long before the get it was put */
     int64_t ttl;       /* from a key: what was left of its ttl then, or 0 if it has none */
     bool evictable;
@@ -623,6 +624,41 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_sender_send(tpier_sender *sender,
                                                         const tpier_send_options *options,
                                                         int64_t timeout);
 
+/*
+ * Sends a record as tpier_sender_send() does, and waits for the first reply to it, whose tensors
+ * are read-only. Gives TPIER_ERR_PEER_DIED if all who took the record have died or released it. The
+ * timeout covers both waits, and a request that has been sent stays sent.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_request(tpier_sender *sender,
+                                                           const tpier_named_tensor *tensors,
+                                                           size_t n_tensors,
+                                                           const tpier_send_options *options,
+                                                           int64_t timeout, tpier_record **reply);
+
+typedef struct tpier_reply_options {
+    size_t size;
+    void *stream;
+} tpier_reply_options;
+
+/*
+ * Answers a request, sharing or cloning the reply's tensors as a put does. `*delivered` is false if
+ * the requester has gone, given up or had another reply; it may be NULL.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_record_reply(tpier_record *request,
+                                                         const tpier_record *reply,
+                                                         const tpier_reply_options *options,
+                                                         bool *delivered);
+
+/* Counts the records that some group has yet to take, which is what `capacity` limits. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_backlog(tpier_sender *sender, uint64_t *count);
+
+/*
+ * Gives a descriptor that polls as readable while the channel has room, or a send would fail. Only
+ * poll it: it is the sender's, until its release. Another sender may take the room first, so send
+ * with a timeout of 0. The first call starts a thread.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_sender_fd(tpier_sender *sender, int *fd);
+
 /* Whether it is a view of a reservation that a send has used up. */
 TPIER_API bool tpier_tensor_was_sent(const tpier_tensor *tensor);
 
@@ -673,11 +709,21 @@ TPIER_API TPIER_MUST_USE tpier_status tpier_receiver_recv_many(tpier_receiver *r
                                                                tpier_record **records,
                                                                size_t *count);
 
+/* As tpier_sender_fd(): readable while there is a record, or the stream has ended or failed. */
+TPIER_API TPIER_MUST_USE tpier_status tpier_receiver_fd(tpier_receiver *receiver, int *fd);
+
 /* Leaves the group, and ends the waits of other threads. Records stay valid until released. */
 TPIER_API void tpier_receiver_close(tpier_receiver *receiver);
 
 /* Closes the receiver, without waiting for the daemon to know, and gives up the handle. */
 TPIER_API void tpier_receiver_release(tpier_receiver *receiver);
+
+/*
+ * Gives a descriptor, yours to close(), that keeps a channel and its records while any copy of it
+ * is open in any process. It is close-on-exec. After the last, the channel goes with its last end.
+ */
+TPIER_API TPIER_MUST_USE tpier_status tpier_channel_anchor(tpier_connection *connection,
+                                                           const char *channel, int *fd);
 
 /* Drops a channel's unread records and closes its ends, or gives TPIER_ERR_NOT_FOUND. */
 TPIER_API TPIER_MUST_USE tpier_status tpier_channel_delete(tpier_connection *connection,

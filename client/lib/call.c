@@ -131,7 +131,7 @@ static tpier_status discard_reply(tpier_connection *connection, const struct mes
     struct descriptor descriptor;
     int fd;
 
-    if (reply->type == MSG_OPENED && inbox_take_fd(&connection->inbox, &fd))
+    if (message_kind(reply->type)->fds && inbox_take_fd(&connection->inbox, &fd))
         fd_close(&fd);
     if (reply->type == MSG_RECORD)
         return record_decline(connection, &reply->record);

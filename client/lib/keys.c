@@ -1,84 +1,10 @@
 #include "client/lib/arguments.h"
-#include "client/lib/channel/loan.h"
+#include "client/lib/connection.h"
 #include "client/lib/full_name.h"
-#include "client/lib/ordering.h"
+#include "client/lib/outgoing.h"
 #include "client/lib/record.h"
 
 #include <stdlib.h>
-
-/* A record on its way to the daemon. */
-struct outgoing {
-    struct buffer encoded;
-    struct buffer made; /* pointers to the tensors cloned or held for it */
-};
-
-static void outgoing_deinit(struct outgoing *outgoing)
-{
-    tpier_tensor **made = (tpier_tensor **)outgoing->made.data;
-
-    for (size_t i = 0; i < outgoing->made.size / sizeof(tpier_tensor *); i++)
-        tpier_tensor_release(made[i]);
-    buffer_deinit(&outgoing->made);
-    buffer_deinit(&outgoing->encoded);
-}
-
-static tpier_status outgoing_add(struct outgoing *outgoing, tpier_connection *connection,
-                                 const tpier_named_tensor *named, bool writable)
-{
-    const tpier_clone_options *finished =
-        TPIER_OPTIONS(tpier_clone_options, .stream = TPIER_STREAM_NONE);
-    tpier_tensor *tensor = named->tensor;
-    const bool reachable = tpier_connection_shares(connection, tensor);
-    struct view view;
-
-    if (reachable && writable && tensor->info.read_only)
-        return error_set(TPIER_ERR_READ_ONLY, "it is read-only, so its key cannot be writable");
-    if (tensor->block->connection != connection) {
-        if (!buffer_reserve(&outgoing->made, sizeof(tpier_tensor *)))
-            return error_no_memory();
-
-        tpier_status status =
-            reachable ? tensor_hold(connection, named->tensor, &tensor)
-                      : tpier_tensor_clone(connection, named->tensor, finished, &tensor);
-        if (status)
-            return status;
-        buffer_put(&outgoing->made, &tensor, sizeof(tpier_tensor *));
-    }
-
-    tensor_get_view(tensor, &view);
-    record_put_tensor(&outgoing->encoded, span_of_string(named->name), &tensor->block->address,
-                      &view);
-    return TPIER_OK;
-}
-
-static tpier_status outgoing_fill(struct outgoing *outgoing, tpier_connection *connection,
-                                  const tpier_record_info *record, bool writable)
-{
-    record_put_begin(&outgoing->encoded, (uint32_t)record->n_tensors, (uint32_t)record->n_meta);
-    for (size_t i = 0; i < record->n_tensors; i++) {
-        const char *name = record->tensors[i].name;
-        tpier_status status =
-            tensor_check_unsent(record->tensors[i].tensor)
-                ?: outgoing_add(outgoing, connection, &record->tensors[i], writable);
-
-        if (status)
-            return tensor_blame(status, name);
-    }
-    for (size_t i = 0; i < record->n_meta; i++)
-        record_put_meta(&outgoing->encoded, span_of_string(record->meta[i].key),
-                        span_of_string(record->meta[i].value));
-    return outgoing->encoded.failed ? error_no_memory() : TPIER_OK;
-}
-
-/* The GPUs on which this process may still be writing it. */
-static uint64_t record_gpu_mask(const tpier_record_info *record)
-{
-    uint64_t gpus = 0;
-
-    for (size_t i = 0; i < record->n_tensors; i++)
-        gpus |= block_gpu_mask(record->tensors[i].tensor->block);
-    return gpus;
-}
 
 static tpier_status take_version(tpier_connection *connection, const struct message *reply,
                                  void *version)
@@ -110,9 +36,7 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
     if (!status)
         status = name_qualify(connection, "key", key, &full);
     if (!status)
-        status = await_gpu_work(connection, record_gpu_mask(&record->info), chosen.stream);
-    if (!status)
-        status = outgoing_fill(&outgoing, connection, &record->info, chosen.writable);
+        status = outgoing_fill(&outgoing, connection, record, chosen.writable, chosen.stream);
     if (!status) {
         struct message request = { .type = MSG_PUT };
 
@@ -128,12 +52,6 @@ tpier_status tpier_key_put(tpier_connection *connection, const char *key,
     }
     outgoing_deinit(&outgoing);
     return status;
-}
-
-static tpier_status take_record(tpier_connection *connection, const struct message *reply,
-                                void *record)
-{
-    return record_accept(connection, &reply->record, record);
 }
 
 tpier_status tpier_key_get(tpier_connection *connection, const char *key,
@@ -155,7 +73,7 @@ tpier_status tpier_key_get(tpier_connection *connection, const char *key,
         .type = MSG_GET,
         .get = { full.span, chosen.newer_than, chosen.timeout, chosen.peek ? GET_PEEK : 0 },
     };
-    status = connection_call(connection, &request, MSG_RECORD, take_record, &received);
+    status = connection_call(connection, &request, MSG_RECORD, record_take_reply, &received);
     if (status)
         tpier_record_release(received);
     else

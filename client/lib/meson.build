@@ -8,6 +8,7 @@ tpier_whole = static_library(
   'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c', 'trust.c',
   'key_changes.c',
   'rejoin.c',
+  'outgoing.c', 'channel/anchor.c', 'channel/request.c', 'channel/watch.c',
   'channel/end.c', 'channel/loan.c', 'channel/receiver.c', 'channel/reserve.c', 'channel/send.c',
   'channel/sender.c', 'channel/stock.c', 'channel/unpack.c', 'channel/wait.c',
   c_args: '-DTPIER_BINDIR="@0@"'.format(get_option('prefix') / get_option('bindir')),

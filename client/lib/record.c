@@ -2,6 +2,7 @@
 
 #include "client/lib/arguments.h"
 #include "client/lib/channel/loan.h"
+#include "client/lib/channel/request.h"
 
 #include <stdlib.h>
 
@@ -209,8 +210,16 @@ tpier_status record_accept(tpier_connection *connection, const struct msg_record
                ?: record_builder_read_meta(&builder, &reader);
 }
 
+tpier_status record_take_reply(tpier_connection *connection, const struct message *reply,
+                               void *record)
+{
+    return record_accept(connection, &reply->record, record);
+}
+
 void tpier_record_release(tpier_record *record)
 {
+    if (record && record->info.is_request)
+        request_decline(record->loan);
     for (size_t i = 0; record && i < record->info.n_tensors; i++)
         tpier_tensor_release(record->info.tensors[i].tensor);
     if (record && record->loan)

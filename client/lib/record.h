@@ -47,5 +47,9 @@ MUST_USE tpier_status record_builder_read_meta(struct record_builder *builder,
 MUST_USE tpier_status record_accept(tpier_connection *connection, const struct msg_record *reply,
                                     tpier_record **record);
 
+/* The same, as the handler of a call whose context is a `tpier_record **`. */
+MUST_USE tpier_status record_take_reply(tpier_connection *connection, const struct message *reply,
+                                        void *record);
+
 /* Gives back every hold in a reply, with the lock. */
 MUST_USE tpier_status record_decline(tpier_connection *connection, const struct msg_record *reply);

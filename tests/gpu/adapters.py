@@ -212,7 +212,9 @@ class StandIn(Framework):
         return stream, stream.handle
 
     def fill(self, array, value, stream):
-        StandIn.last_fill = functools.partial(stream.fill, array.address, value, array.geometry.size)
+        StandIn.last_fill = functools.partial(
+            stream.fill, array.address, value, array.geometry.size
+        )
         StandIn.last_fill()
 
     def upload(self, array, tensor, stream):

@@ -177,7 +177,9 @@ def test_a_failed_put_names_the_tensor_and_leaves_nothing(pier):
     "structure", ["", "[1]", '{"tensor":"other"}', '{"eval":[]}', pickle.dumps(print, 0).decode()]
 )
 def test_a_structure_is_only_ever_read_as_json(pier, structure):
-    pier._connection.put("key", {}, {"tensorpier.structure": structure}, False, None, 0, False, False)
+    pier._connection.put(
+        "key", {}, {"tensorpier.structure": structure}, False, None, 0, False, False
+    )
     with pytest.raises(tp.Error, match="does not describe"):
         pier.get("key")
 

@@ -1,6 +1,7 @@
 /* Opening and closing the ends of channels. */
 #include "client/lib/channel/end.h"
 
+#include "client/lib/channel/watch.h"
 #include "client/lib/full_name.h"
 #include "client/lib/process.h"
 
@@ -53,6 +54,7 @@ void end_unmark(struct end *end)
 void end_init(struct end *end, tpier_connection *connection, const char *channel)
 {
     end->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    end->watch_changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     end->connection = connection;
     end->channel = label_quote(channel, strlen(channel));
     end->references = 2;
@@ -133,6 +135,8 @@ bool end_close(struct end *end, const char *error)
     pthread_mutex_lock(&end->lock);
     const bool was_closed = atomic_exchange(&end->is_closed, true);
     STAILQ_CONCAT(&claimed, &end->claimed);
+    if (!end->is_inherited)
+        pthread_cond_signal(&end->watch_changed);
     pthread_mutex_unlock(&end->lock);
 
     STAILQ_FOREACH_SAFE(loan, &claimed, queue_link, next)
@@ -151,6 +155,13 @@ bool end_close(struct end *end, const char *error)
                             .leave = { end->id, error != NULL, shortened(error ? error : "") } });
     end_unmark(end);
     return is_member;
+}
+
+void end_release(struct end *end)
+{
+    end_close(end, NULL);
+    watch_stop(end);
+    end_unref(end);
 }
 
 void end_confirm_close(struct end *end)

@@ -36,6 +36,9 @@ struct end {
     struct loans loans;
     struct loan_queue claimed; /* records taken from the ring, but not yet given to the caller */
 
+    struct watch *_Atomic watch; /* once its descriptor has been asked for */
+    pthread_cond_t watch_changed;
+
     int64_t spin;
     atomic_uint waits_without_spinning;
     atomic_uint spin_penalty;
@@ -56,6 +59,9 @@ bool end_close(struct end *end, const char *error);
 /* Returns once the daemon has acted on a close, or cannot. */
 void end_confirm_close(struct end *end);
 
+/* Closes it, and gives up the user's handle. */
+void end_release(struct end *end);
+
 void end_unref(struct end *end);
 void end_unmark(struct end *end);
 
@@ -65,11 +71,14 @@ void end_notify(struct end *end, const struct message *notice);
 MUST_USE tpier_status end_say_why_closed(const struct end *end);
 MUST_USE tpier_status end_say_daemon_gone(const struct end *end);
 
+static inline bool end_is_open(const struct end *end)
+{
+    return !end->is_inherited && !end->is_closed && !ring_is_deleted(end->ring);
+}
+
 static inline tpier_status end_check_open(const struct end *end)
 {
-    return end->is_inherited || end->is_closed || ring_is_deleted(end->ring)
-               ? end_say_why_closed(end)
-               : TPIER_OK;
+    return end_is_open(end) ? TPIER_OK : end_say_why_closed(end);
 }
 
 static inline bool end_daemon_has_gone(const struct end *end)

@@ -4,7 +4,7 @@
  */
 #include "client/lib/arguments.h"
 #include "client/lib/channel/unpack.h"
-#include "client/lib/channel/wait.h"
+#include "client/lib/channel/watch.h"
 #include "client/lib/full_name.h"
 #include "client/lib/record.h"
 
@@ -272,6 +272,7 @@ tpier_status tpier_receiver_recv_many(tpier_receiver *receiver, size_t most, int
         return error_set(TPIER_ERR_INVALID, "cannot receive at most 0 records");
     while (!status && !received)
         status = receive(receiver, most, &patience, window, records, &received);
+    watch_update(&receiver->end);
     if (!status)
         *count = received;
     return status;
@@ -285,6 +286,26 @@ tpier_status tpier_receiver_recv(tpier_receiver *receiver, int64_t timeout, tpie
     return tpier_receiver_recv_many(receiver, 1, timeout, 0, record, &count);
 }
 
+static tpier_status look(struct end *end, void *unused)
+{
+    bool is_full;
+
+    (void)unused;
+    return ring_count_waiting(end->ring, &end->reader, &is_full) || !STAILQ_EMPTY(&end->claimed) ||
+                   senders_are_done(CONTAINER_OF(end, tpier_receiver, end),
+                                    ring_senders(end->ring)) ||
+                   end_daemon_has_gone(end)
+               ? TPIER_OK
+               : NOT_YET;
+}
+
+tpier_status tpier_receiver_fd(tpier_receiver *receiver, int *fd)
+{
+    REQUIRE(receiver);
+    REQUIRE(fd);
+    return watch_get_fd(&receiver->end, look, fd);
+}
+
 void tpier_receiver_close(tpier_receiver *receiver)
 {
     if (receiver && end_close(&receiver->end, NULL))
@@ -293,8 +314,6 @@ void tpier_receiver_close(tpier_receiver *receiver)
 
 void tpier_receiver_release(tpier_receiver *receiver)
 {
-    if (!receiver)
-        return;
-    end_close(&receiver->end, NULL);
-    end_unref(&receiver->end);
+    if (receiver)
+        end_release(&receiver->end);
 }

@@ -4,6 +4,7 @@
  */
 #include "client/lib/arguments.h"
 #include "client/lib/channel/sender.h"
+#include "client/lib/channel/watch.h"
 #include "client/lib/ordering.h"
 #include "client/lib/record.h"
 #include "copy/copy.h"
@@ -31,6 +32,7 @@ struct draft {
     bool has_copies;
     bool forwards;
     struct loan *pin_loan;
+    struct sent_request *request; /* if it is one */
 
     /* These have room for a record of so many tensors, and share one allocation. */
     size_t capacity;
@@ -279,14 +281,6 @@ static tpier_status copy_parts(struct draft *draft, struct part *first)
     return status;
 }
 
-static tpier_status try_room(struct end *end, void *unused)
-{
-    tpier_sender *sender = CONTAINER_OF(end, tpier_sender, end);
-
-    (void)unused;
-    return end_check_daemon(end) ?: ring_has_room(end->ring, &sender->writer) ? TPIER_OK : NOT_YET;
-}
-
 static tpier_status await_ring(struct draft *draft, attempt try)
 {
     struct end *end = &draft->sender->end;
@@ -302,7 +296,7 @@ static tpier_status place_parts(struct draft *draft, void *stream)
     tpier_status status = draft->pins.failed ? error_no_memory() : TPIER_OK;
 
     if (!status && (draft->has_copies || draft->pins.size))
-        status = await_ring(draft, try_room);
+        status = await_ring(draft, sender_try_room);
     if (!status)
         status = await_gpu_work(draft->sender->end.connection, draft->gpus, stream);
     for (size_t i = 0; draft->has_copies && i < draft->n_parts && !status; i++)
@@ -374,7 +368,7 @@ static tpier_status describe(struct draft *draft)
     for (size_t i = 0; i < draft->n_parts; i++)
         is_private &= !draft->parts[i].tensor->info.read_only; /* as a broadcast is */
     ring_slot_describe(ring, draft->slots[0], buffer_span(&draft->encoded), (uint32_t)size,
-                       is_private);
+                       is_private, draft->request);
     return TPIER_OK;
 }
 
@@ -400,6 +394,8 @@ static tpier_status try_publish(struct end *end, void *context)
         if (loan != draft->pin_loan)
             loan->lease->data = tensor_address_hint((const tpier_tensor *)loan->storage.data);
     }
+    if (draft->request)
+        draft->request->position = position;
     stock_prepare(&sender->stock, end->ring, &sender->writer);
     return TPIER_OK;
 }
@@ -424,8 +420,9 @@ static tpier_status send_draft(struct draft *draft, const tpier_named_tensor *te
     return status ? status : await_ring(draft, try_publish);
 }
 
-tpier_status tpier_sender_send(tpier_sender *sender, const tpier_named_tensor *tensors,
-                               size_t n_tensors, const tpier_send_options *options, int64_t timeout)
+tpier_status sender_send(tpier_sender *sender, const tpier_named_tensor *tensors, size_t n_tensors,
+                         const tpier_send_options *options, int64_t timeout,
+                         struct sent_request *request)
 {
     tpier_send_options chosen;
 
@@ -442,7 +439,20 @@ tpier_status tpier_sender_send(tpier_sender *sender, const tpier_named_tensor *t
     struct draft *draft = draft_begin(sender, timeout);
     if (!draft)
         return error_no_memory();
+    draft->request = request;
     status = send_draft(draft, tensors, n_tensors, &chosen);
+    if (!status && request) {
+        request->loan = draft->loans[0];
+        request->loan->references++;
+        request->timeout = patience_left(&draft->patience);
+    }
     draft_end(draft, !status);
+    watch_update(&sender->end);
     return status;
+}
+
+tpier_status tpier_sender_send(tpier_sender *sender, const tpier_named_tensor *tensors,
+                               size_t n_tensors, const tpier_send_options *options, int64_t timeout)
+{
+    return sender_send(sender, tensors, n_tensors, options, timeout, NULL);
 }

@@ -2,6 +2,7 @@
 #include "client/lib/channel/sender.h"
 
 #include "client/lib/arguments.h"
+#include "client/lib/channel/watch.h"
 #include "client/lib/full_name.h"
 
 #include <inttypes.h>
@@ -75,6 +76,32 @@ tpier_status tpier_sender_wait_for_groups(tpier_sender *sender, uint32_t count, 
     return status;
 }
 
+tpier_status sender_try_room(struct end *end, void *unused)
+{
+    tpier_sender *sender = CONTAINER_OF(end, tpier_sender, end);
+
+    (void)unused;
+    return end_check_daemon(end) ?: ring_has_room(end->ring, &sender->writer) ? TPIER_OK : NOT_YET;
+}
+
+tpier_status tpier_sender_fd(tpier_sender *sender, int *fd)
+{
+    REQUIRE(sender);
+    REQUIRE(fd);
+    return watch_get_fd(&sender->end, sender_try_room, fd);
+}
+
+tpier_status tpier_sender_backlog(tpier_sender *sender, uint64_t *count)
+{
+    REQUIRE(sender);
+    REQUIRE(count);
+
+    tpier_status status = end_check_open(&sender->end) ?: end_check_daemon(&sender->end);
+    if (!status)
+        *count = ring_count_owed(sender->end.ring);
+    return status;
+}
+
 void tpier_sender_close(tpier_sender *sender, const char *error)
 {
     if (sender && end_close(&sender->end, error))
@@ -83,8 +110,6 @@ void tpier_sender_close(tpier_sender *sender, const char *error)
 
 void tpier_sender_release(tpier_sender *sender)
 {
-    if (!sender)
-        return;
-    end_close(&sender->end, NULL);
-    end_unref(&sender->end);
+    if (sender)
+        end_release(&sender->end);
 }

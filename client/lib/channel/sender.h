@@ -25,4 +25,18 @@ MUST_USE tpier_status sender_reserve(tpier_sender *sender, const tpier_tensor_sp
 MUST_USE tpier_status sender_pin(tpier_sender *sender, const struct need *need,
                                  struct patience *patience, struct loan **loan);
 
+/* An attempt that only looks. */
+MUST_USE tpier_status sender_try_room(struct end *end, void *unused);
+
+struct sent_request {
+    struct loan *loan; /* of its head, with a reference */
+    uint64_t position;
+    int64_t timeout; /* what is left */
+};
+
+/* tpier_sender_send(), of a request unless `request` is NULL. */
+MUST_USE tpier_status sender_send(tpier_sender *sender, const tpier_named_tensor *tensors,
+                                  size_t n_tensors, const tpier_send_options *options,
+                                  int64_t timeout, struct sent_request *request);
+
 void draft_free(struct draft *draft);

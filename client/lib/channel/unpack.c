@@ -158,6 +158,7 @@ tpier_status loan_unpack(struct loan *loan, bool writable, tpier_record **record
 
     tpier_record_info *info = &loan->record->info;
     info->writable = writable;
+    info->is_request = ring_slot_is_request(end->ring, loan->claim.slot);
     info->sequence = loan->claim.position;
     info->dropped = loan->claim.dropped;
     *record = loan->record;

@@ -120,16 +120,20 @@ static tpier_status ask_whether_to_go_on(const tpier_connection *connection)
 }
 
 /* The lifeline does not show that this connection alone has been cut off. */
-tpier_status end_reconsider(struct end *end)
+static void look_for_hang_up(struct end *end)
 {
-    tpier_connection *connection = end->connection;
-    struct pollfd socket = { .fd = connection->socket, .events = POLLRDHUP };
+    struct pollfd socket = { .fd = end->connection->socket, .events = POLLRDHUP };
 
     cancellation_block();
     if (poll(&socket, 1, 0) > 0)
         end->daemon_gone = true;
     cancellation_unblock();
-    return ask_whether_to_go_on(connection);
+}
+
+tpier_status end_reconsider(struct end *end)
+{
+    look_for_hang_up(end);
+    return ask_whether_to_go_on(end->connection);
 }
 
 static void patience_begin(struct patience *patience, int64_t now)
@@ -156,7 +160,7 @@ tpier_status end_await(struct end *end, struct patience *patience, attempt try, 
         return status;
 
     int64_t now = clock_now();
-    const int64_t spin = choose_spin(end);
+    const int64_t spin = patience->is_unattended ? 0 : choose_spin(end);
     const int64_t spin_until = clock_deadline(now, spin);
     int64_t spin_tick_at = now + SPIN_TICK;
     bool slept = false;
@@ -164,7 +168,9 @@ tpier_status end_await(struct end *end, struct patience *patience, attempt try, 
     for (patience_begin(patience, now); status == NOT_YET && now < patience->deadline;) {
         if (now - patience->asked_at >= WAIT_TICK) {
             patience->asked_at = now;
-            status = end_reconsider(end) ?: NOT_YET;
+            look_for_hang_up(end);
+            if (!patience->is_unattended)
+                status = ask_whether_to_go_on(end->connection) ?: NOT_YET;
         } else if (now < spin_until && now >= spin_tick_at) {
             spin_tick_at = now + SPIN_TICK;
             status = ask_whether_to_go_on(end->connection) ?: NOT_YET;

@@ -6,8 +6,9 @@
 /* One call's timeout, which begins with its first wait: most calls never read the clock. */
 struct patience {
     int64_t timeout;
-    int64_t deadline; /* 0 until then */
-    int64_t asked_at; /* whether to go on */
+    int64_t deadline;   /* 0 until then */
+    int64_t asked_at;   /* whether to go on */
+    bool is_unattended; /* on a thread of the library's own, which neither spins nor asks */
 };
 
 /* What an attempt returns, with no message, to be made again later. */

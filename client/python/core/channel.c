@@ -179,7 +179,25 @@ static PyObject *send_one(PyObject *self, PyObject *const *arguments, Py_ssize_t
     return result;
 }
 
-/* send({name: view}, {key: value}, copy, device, timeout, stream). No other thread has the dicts.
+static PyObject *make_request(PyObject *self, const struct contents *contents,
+                              const tpier_send_options *options, int64_t timeout)
+{
+    tpier_record *reply = NULL;
+    tpier_status status;
+
+    WITHOUT_GIL(status, tpier_sender_request(end_of(self)->sender, contents->tensors,
+                                             contents->n_tensors, options, timeout, &reply));
+
+    PyObject *result = failed(status)
+                           ? NULL
+                           : record_unpack(end_of(self)->connection, tpier_record_describe(reply));
+    tpier_record_release(reply);
+    return result;
+}
+
+/*
+ * send({name: view}, {key: value}, copy, device, timeout, stream, is_request), which gives a
+ * request's reply. No other thread has the dicts.
  */
 static PyObject *send_record(PyObject *self, PyObject *arguments)
 {
@@ -187,19 +205,46 @@ static PyObject *send_record(PyObject *self, PyObject *arguments)
     struct contents contents;
     PyObject *given[3];
     long long timeout;
+    int is_request;
     int copy;
 
-    if (!PyArg_ParseTuple(arguments, "O!O!iOLO&", &PyDict_Type, &given[0], &PyDict_Type, &given[1],
-                          &copy, &given[2], &timeout, convert_stream, &options.stream) ||
+    if (!PyArg_ParseTuple(arguments, "O!O!iOLO&p", &PyDict_Type, &given[0], &PyDict_Type, &given[1],
+                          &copy, &given[2], &timeout, convert_stream, &options.stream,
+                          &is_request) ||
         !read_device(given[2], &options.device) || !contents_init(&contents, given[0], given[1]))
         return NULL;
     options.meta = contents.meta;
     options.n_meta = contents.n_meta;
     options.copy = (enum tpier_copy_policy)copy;
 
-    PyObject *result = send_tensors(self, contents.tensors, contents.n_tensors, &options, timeout);
+    PyObject *result =
+        is_request ? make_request(self, &contents, &options, timeout)
+                   : send_tensors(self, contents.tensors, contents.n_tensors, &options, timeout);
     contents_deinit(&contents);
     return result;
+}
+
+static PyObject *backlog(PyObject *self, PyObject *unused)
+{
+    uint64_t count = 0;
+
+    (void)unused;
+    return failed(tpier_sender_backlog(end_of(self)->sender, &count))
+               ? NULL
+               : PyLong_FromUnsignedLongLong(count);
+}
+
+/* For either kind of end. */
+static PyObject *get_fd(PyObject *self, PyObject *unused)
+{
+    const struct end *end = end_of(self);
+    int fd = -1;
+
+    (void)unused;
+    return failed(end->sender ? tpier_sender_fd(end->sender, &fd)
+                              : tpier_receiver_fd(end->receiver, &fd))
+               ? NULL
+               : PyLong_FromLong(fd);
 }
 
 /* wait_for_groups(count, timeout) */
@@ -231,7 +276,9 @@ static PyObject *close_end(PyObject *self, PyObject *given)
 }
 
 static PyMethodDef sender_methods[] = {
+    { "backlog", backlog, METH_NOARGS, NULL },
     { "close", close_end, METH_O, NULL },
+    { "fileno", get_fd, METH_NOARGS, NULL },
     { "reserve", METHOD(reserve), METH_FASTCALL, NULL },
     { "send", send_record, METH_VARARGS, NULL },
     { "send_one", METHOD(send_one), METH_FASTCALL, NULL },
@@ -302,7 +349,7 @@ static PyObject *recv_one(PyObject *self, PyObject *given)
     return result;
 }
 
-/* recv_many(most, timeout, window) */
+/* recv_many(most, timeout, window): a list of (record, its Request or None). */
 static PyObject *recv_many(PyObject *self, PyObject *arguments)
 {
     tpier_record *few[FEW];
@@ -324,6 +371,8 @@ static PyObject *recv_many(PyObject *self, PyObject *arguments)
         const tpier_record_info *info = tpier_record_describe(records[i]);
         PyObject *item = list ? record_unpack(end_of(self)->connection, info) : NULL;
 
+        if (item)
+            item = Py_BuildValue("NN", item, request_new(end_of(self)->connection, &records[i]));
         if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0)
             Py_CLEAR(list);
         tpier_record_release(records[i]);
@@ -334,6 +383,7 @@ static PyObject *recv_many(PyObject *self, PyObject *arguments)
 
 static PyMethodDef receiver_methods[] = {
     { "close", close_end, METH_O, NULL },
+    { "fileno", get_fd, METH_NOARGS, NULL },
     { "recv", recv_one, METH_O, NULL },
     { "recv_many", recv_many, METH_VARARGS, NULL },
     { 0 },

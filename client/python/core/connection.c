@@ -15,19 +15,6 @@ tpier_connection *connection_of(PyObject *connection)
     return ((struct connection *)connection)->handle;
 }
 
-/* Only the main thread handles signals. Another could be ended here, while Python shuts down. */
-static bool handle_signals(void *unused)
-{
-    (void)unused;
-    if (gettid() != getpid())
-        return false;
-
-    PyGILState_STATE state = PyGILState_Ensure();
-    bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
-    PyGILState_Release(state);
-    return raised;
-}
-
 static bool read_optional_text(PyObject *object, const char *what, const char **text)
 {
     return object == Py_None || read_text(object, what, text);
@@ -36,7 +23,7 @@ static bool read_optional_text(PyObject *object, const char *what, const char **
 /* Connection(socket, name, namespace, daemon_path, start). The two paths are bytes or None. */
 static PyObject *connect_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
-    tpier_connection_options options = { .size = sizeof options, .interrupted = handle_signals };
+    tpier_connection_options options = { .size = sizeof options, .interrupted = is_interrupted };
     tpier_connection *handle = NULL;
     PyObject *paths[2];
     PyObject *name;
@@ -224,6 +211,22 @@ static PyObject *delete_key(PyObject *self, PyObject *name)
     return failed(status) ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *anchor(PyObject *self, PyObject *name)
+{
+    const char *channel;
+    tpier_status status;
+    int fd = -1;
+
+    if (!read_text(name, "a channel's name", &channel))
+        return NULL;
+    WITHOUT_GIL(status, tpier_channel_anchor(connection_of(self), channel, &fd));
+
+    PyObject *result = failed(status) ? NULL : PyLong_FromLong(fd);
+    if (!result && !status)
+        close(fd);
+    return result;
+}
+
 static PyObject *delete_channel(PyObject *self, PyObject *name)
 {
     const char *channel;
@@ -371,6 +374,7 @@ static PyGetSetDef properties[] = {
 
 static PyMethodDef methods[] = {
     { "alloc", alloc, METH_VARARGS, NULL },
+    { "anchor", anchor, METH_O, NULL },
     { "channels", list_channels, METH_O, NULL },
     { "clients", list_clients, METH_NOARGS, NULL },
     { "clone", clone_view, METH_VARARGS, NULL },

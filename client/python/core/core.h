@@ -106,6 +106,19 @@ void contents_deinit(struct contents *contents);
 /* Gives ({name: tensor}, {key: value}, version, sequence, dropped). */
 PyObject *record_unpack(PyObject *connection, const tpier_record_info *info);
 
+/* ---- request.c */
+
+extern PyType_Spec request_spec;
+extern PyTypeObject *request_type;
+
+/* Gives None for a record that is no request. Otherwise it takes `*record`, on success. */
+PyObject *request_new(PyObject *connection, tpier_record **record);
+
+/* ---- interruption.c */
+
+bool is_interrupted(void *unused);
+PyObject *call_cancellably(PyObject *module, PyObject *arguments);
+
 /* Takes `value`, which may be NULL. On failure it clears `*dict`. */
 void dict_add(PyObject **dict, const char *name, PyObject *value);
 

@@ -19,6 +19,7 @@ static PyObject *set_tensor_type(PyObject *module, PyObject *type)
 }
 
 static PyMethodDef functions[] = {
+    { "call_cancellably", call_cancellably, METH_VARARGS, NULL },
     { "canonical_dtype", canonical_dtype, METH_O, NULL },
     { "copy", copy_one, METH_VARARGS, NULL },
     { "from_address", from_address, METH_VARARGS, NULL },
@@ -53,7 +54,8 @@ PyMODINIT_FUNC PyInit__core(void)
         return NULL;
     tensor_type = view_type = add_type(module, &view_spec);
     job_type = view_type ? add_type(module, &job_spec) : NULL;
-    connection_type = job_type ? add_type(module, &connection_spec) : NULL;
+    request_type = job_type ? add_type(module, &request_spec) : NULL;
+    connection_type = request_type ? add_type(module, &connection_spec) : NULL;
     if (connection_type && add_type(module, &sending_end_spec) &&
         add_type(module, &receiving_end_spec) && add_type(module, &capture_guard_spec) &&
         PyModule_AddStringConstant(module, "version", tpier_version()) == 0)

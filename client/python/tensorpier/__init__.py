@@ -26,6 +26,7 @@ from tensorpier._jobs import Job
 from tensorpier._kernels import IpcHandle, get_include
 from tensorpier._names import DeviceType
 from tensorpier._pier import Pier, Record, connect
+from tensorpier._queue import Queue
 from tensorpier._tensor import Tensor
 
 __version__ = _core.version
@@ -48,6 +49,7 @@ __all__ = [
     "PeerDied",
     "PermissionDenied",
     "Pier",
+    "Queue",
     "ReadOnly",
     "Receiver",
     "Record",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import select
 from collections.abc import Mapping
 from typing import Any, Self, overload
 
@@ -9,6 +10,7 @@ from tensorpier import _core, _leaving
 from tensorpier._errors import EndOfStream, Error, InvalidArgument, WrongType
 from tensorpier._inputs import source_view
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
+from tensorpier._placing import place
 from tensorpier._streams import stream_handle
 from tensorpier._tensor import Tensor
 from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
@@ -32,6 +34,31 @@ class ChannelRecord:
     """Its place in the channel, from 0."""
     dropped: int
     """How many records a `keep_last` group has missed since its last."""
+    _request: _core.Request | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def is_request(self) -> bool:
+        """Whether it came from `Sender.request`."""
+        return self._request is not None
+
+    def reply(
+        self,
+        value: Any,
+        *,
+        copy: bool | None = None,
+        device: Any = None,
+        stream: Any = None,
+    ) -> bool:
+        """Answers a request, sharing or copying as `Pier.put` does.
+
+        Returns False if the requester has gone, has given up, or has had another reply.
+        """
+        if self._request is None:
+            raise InvalidArgument("this record was sent, and is no request")
+        handle = stream_handle(stream)
+        leaves, entries = flatten_with_meta(value, None)
+        views, handle = place(self._request.connection, leaves, copy, device_name(device), handle)
+        return self._request.reply(views, entries, handle)
 
 
 def _count(value: Any, what: str, least: int = 1) -> int:
@@ -147,8 +174,19 @@ class Sender(_End):
         is_plain = meta is None and copy is None and device is None and stream is None
         if is_plain and type(value) is Tensor:
             self._end.send_one(value, wait)
-            return
+        else:
+            self._send(value, wait, meta, copy, device, stream, False)
 
+    def _send(
+        self,
+        value: Any,
+        wait: int,
+        meta: Mapping[str, str] | None,
+        copy: bool | None,
+        device: Any,
+        stream: Any,
+        is_request: bool,
+    ) -> Any:
         handle = stream_handle(stream)
         views, entries = flatten_with_meta(value, meta)
         for name, leaf in views.items():
@@ -159,7 +197,76 @@ class Sender(_End):
                     blame(error, name)
                     raise
         policy = _COPY_POLICIES[_optional_flag(copy)]
-        self._end.send(views, entries, policy, device_name(device), wait, handle)
+        reply = self._end.send(
+            views, entries, policy, device_name(device), wait, handle, is_request
+        )
+        return reply and rebuild(reply[0], reply[1].get(STRUCTURE_KEY))
+
+    def request(
+        self,
+        value: Any,
+        timeout: float | None = None,
+        *,
+        meta: Mapping[str, str] | None = None,
+        copy: bool | None = None,
+        device: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Sends a value, and gives what a receiver passes to that record's `reply`.
+
+        It raises `PeerDied` if whoever took the record dies, or drops it without a reply.
+        """
+        return self._send(value, nanoseconds(timeout, "timeout"), meta, copy, device, stream, True)
+
+    async def asend(
+        self,
+        value: Any,
+        timeout: float | None = None,
+        *,
+        meta: Mapping[str, str] | None = None,
+        copy: bool | None = None,
+        device: Any = None,
+        stream: Any = None,
+    ) -> None:
+        """`send`, for asyncio. If it is cancelled, it has sent nothing."""
+        from tensorpier._awaiting import retry
+
+        await retry(
+            lambda: self.send(value, 0, meta=meta, copy=copy, device=device, stream=stream),
+            self.fileno,
+            timeout,
+            self._has_room,
+        )
+
+    async def arequest(
+        self,
+        value: Any,
+        timeout: float | None = None,
+        *,
+        meta: Mapping[str, str] | None = None,
+        copy: bool | None = None,
+        device: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """`request`, for asyncio."""
+        from tensorpier._awaiting import on_a_thread
+
+        return await on_a_thread(
+            lambda: self.request(value, timeout, meta=meta, copy=copy, device=device, stream=stream)
+        )
+
+    def fileno(self) -> int:
+        """A descriptor to poll, which is readable while the channel has room or has failed."""
+        return self._end.fileno()
+
+    def _has_room(self) -> bool:
+        poll = select.poll()
+        poll.register(self, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def backlog(self) -> int:
+        """How many records some group has yet to take, which is what `capacity` limits."""
+        return self._end.backlog()
 
     def wait_for_groups(self, count: int = 1, timeout: float | None = None) -> None:
         """Waits until so many groups have joined, so that none of them misses the first record."""
@@ -234,9 +341,37 @@ class Receiver(_End):
             nanoseconds(window, "window"),
         )
         return [
-            ChannelRecord(rebuild(tensors, meta.pop(STRUCTURE_KEY, None)), meta, sequence, dropped)
-            for tensors, meta, _, sequence, dropped in records
+            ChannelRecord(
+                rebuild(tensors, meta.pop(STRUCTURE_KEY, None)), meta, sequence, dropped, request
+            )
+            for (tensors, meta, _, sequence, dropped), request in records
         ]
+
+    async def arecv(self, timeout: float | None = None) -> Any:
+        """`recv`, for asyncio. If it is cancelled, it has taken nothing."""
+        return (await self.arecv_record(timeout)).value
+
+    async def arecv_record(self, timeout: float | None = None) -> ChannelRecord:
+        """`recv_record`, for asyncio."""
+        from tensorpier._awaiting import retry
+
+        return await retry(lambda: self.recv_record(0), self.fileno, timeout)
+
+    def fileno(self) -> int:
+        """A descriptor to poll, which is readable while there is a record or the stream is over.
+
+        Another member may take the record first, so receive with `timeout=0`.
+        """
+        return self._end.fileno()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.arecv()
+        except EndOfStream:
+            raise StopAsyncIteration from None
 
     def __iter__(self) -> Self:
         return self

@@ -1,8 +1,11 @@
 """Opening connections, and finding the daemon that came with this package."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from tensorpier import _core
 from tensorpier._capture import watch_frameworks
@@ -37,3 +40,19 @@ def _bundled_daemon() -> bytes | None:
     for package in importlib.metadata.distributions(name="tensorpier", path=[str(site)]):
         candidates += [site / file for file in package.files or () if file.name == "tpierd"]
     return next((os.fsencode(path.resolve()) for path in candidates if path.is_file()), None)
+
+
+Result = TypeVar("Result")
+
+# For the package's own use, since the user's may be closed or have a namespace, by socket or None.
+_connections: dict[str | None, _core.Connection] = {}
+
+
+def with_shared_connection(socket: str | None, use: Callable[[_core.Connection], Result]) -> Result:
+    # The daemon may have been replaced since the last time.
+    if socket in _connections:
+        with contextlib.suppress(Disconnected):
+            return use(_connections[socket])
+    path = None if socket is None else os.fsencode(socket)
+    _connections[socket] = connection = open_connection(path, None, "", True)
+    return use(connection)

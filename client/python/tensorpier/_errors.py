@@ -68,7 +68,7 @@ class EndOfStream(Error, EOFError):
 
 
 class PeerDied(Error, ConnectionError):
-    """A channel is drained, and one of its senders died or failed."""
+    """A channel is drained, and one of its senders died or failed; or a request was dropped."""
 
 
 # By the numbers of tpier_status.h.

@@ -8,32 +8,16 @@ pickling or unpickling it raises. A reader cannot put keys, so its tensors trave
 import contextlib
 import copyreg
 import os
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorpier import _core
-from tensorpier._daemon import open_connection
-from tensorpier._errors import Disconnected, Error, InvalidArgument, NotFound
+from tensorpier._daemon import with_shared_connection
+from tensorpier._errors import Error, InvalidArgument, NotFound
 from tensorpier._names import nanoseconds
 from tensorpier._tensor import Tensor
 
 HANDLE_PREFIX = "tensorpier/handles/"
-
-Result = TypeVar("Result")
-
-# The user's own connections may be closed, or have a namespace. None is the default daemon.
-_connections: dict[str | None, _core.Connection] = {}
-
-
-def with_connection(socket: str | None, use: Callable[[_core.Connection], Result]) -> Result:
-    # The daemon may have been replaced since the last time.
-    if socket in _connections:
-        with contextlib.suppress(Disconnected):
-            return use(_connections[socket])
-    path = None if socket is None else os.fsencode(socket)
-    _connections[socket] = connection = open_connection(path, None, "", True)
-    return use(connection)
 
 
 def _handle_lifetime() -> int:
@@ -55,7 +39,7 @@ def _reduce_to_handle(tensor: Tensor) -> tuple[Any, ...]:
         socket = tensor._connection.socket
         if tensor._connection.is_reader:
             return open_values, (socket, tensor.dtype, tensor.shape, tensor.tobytes())
-        with_connection(socket, publish)
+        with_shared_connection(socket, publish)
     except Error as error:
         return _core.lost, (type(error), f"{error}, so it could not be sent")
     return open_handle, (socket, key)
@@ -68,7 +52,7 @@ def open_handle(socket: str, key: str) -> Tensor:
         return tensor
 
     try:
-        return with_connection(socket, take)
+        return with_shared_connection(socket, take)
     except NotFound:
         return _core.lost(NotFound, f"the handle {key!r} has expired, or was opened before")
     except Error as error:
@@ -78,7 +62,9 @@ def open_handle(socket: str, key: str) -> Tensor:
 def open_values(socket: str, dtype: str, shape: tuple[int, ...], data: bytes) -> Tensor:
     try:
         source = _core.from_buffer(data, dtype, shape)
-        return with_connection(socket, lambda connection: connection.clone(source, None, None))
+        return with_shared_connection(
+            socket, lambda connection: connection.clone(source, None, None)
+        )
     except Error as error:
         return _core.lost(type(error), f"a reader's tensor could not be received: {error}")
 
@@ -91,7 +77,7 @@ def load_values(dtype: str, shape: tuple[int, ...], device: str, data: bytes) ->
     """Saved pickles name this function, so its place and its arguments must never change."""
     source = _core.from_buffer(data, dtype, shape)
     socket = os.environ.get("TPIER_SOCKET") or None
-    return with_connection(socket, lambda connection: connection.clone(source, device, None))
+    return with_shared_connection(socket, lambda connection: connection.clone(source, device, None))
 
 
 def register() -> None:

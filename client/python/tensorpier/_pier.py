@@ -9,8 +9,6 @@ from tensorpier._daemon import open_connection
 from tensorpier._errors import (
     Closed,
     Conflict,
-    Error,
-    ExportError,
     InvalidArgument,
     NotFound,
     PermissionDenied,
@@ -19,10 +17,11 @@ from tensorpier._errors import (
 from tensorpier._inputs import assigned_view, destination_view, source_view
 from tensorpier._jobs import Job, start_copies
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
-from tensorpier._streams import NO_WAIT, stream_handle
-from tensorpier._tensor import Tensor, is_on
+from tensorpier._placing import place
+from tensorpier._streams import stream_handle
+from tensorpier._tensor import Tensor
 from tensorpier._terms import terms
-from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
+from tensorpier._values import STRUCTURE_KEY, flatten_with_meta, rebuild
 
 # An ephemeral key goes with its connection, which a collected Pier must not take with it.
 _ephemeral_owners: set[_core.Connection] = set()
@@ -196,51 +195,12 @@ class Pier:
         """
         lifetime, handle = _lifetime(ttl), stream_handle(stream)
         leaves, entries = flatten_with_meta(value, meta)
-        views, all_copied = self._place(leaves, copy, device_name(device), handle)
-        if all_copied:  # the copies have waited, and nothing is queued on new memory
-            handle = NO_WAIT
+        views, handle = place(self._connection, leaves, copy, device_name(device), handle)
         if ephemeral:
             _ephemeral_owners.add(self._connection)
         return self._connection.put(
             key, views, entries, writable, if_version, lifetime, ephemeral, evictable, handle
         )
-
-    def _place(
-        self, leaves: dict[str, Any], copy: bool | None, device: str | None, stream: int
-    ) -> tuple[dict[str, _core.View], bool]:
-        """Gives each leaf as a view of the daemon's memory, and whether all of those are copies.
-
-        Tied leaves get the same one.
-        """
-        placed: dict[str, _core.View] = {}
-        all_copied = bool(leaves)
-
-        # Each source is kept, so that no other can turn up at its address.
-        copies: dict[object, tuple[_core.View, Tensor]] = {}
-        for name, leaf in leaves.items():
-            try:
-                view = source_view(leaf, stream)
-                if copy or not self._connection.shares(view) or not is_on(view, device):
-                    if copy is not None and not copy and view.nbytes:
-                        raise ExportError(
-                            "copy=False, but it is not in the daemon's memory on that device"
-                        )
-                    # Asking for a GPU tensor's address would map it, so those go by the object.
-                    place = id(view) if view._shared and not view._on_host else view.data_ptr
-                    identity = (place, view.dtype, view.shape, view.strides)
-                    if identity not in copies:
-                        copies[identity] = (
-                            view,
-                            self._connection.clone(view, device, None, None, None, stream),
-                        )
-                    view = copies[identity][1]
-                else:
-                    all_copied = False
-            except Error as error:
-                blame(error, name)
-                raise
-            placed[name] = view
-        return placed, all_copied
 
     def setdefault(
         self,
@@ -288,6 +248,22 @@ class Pier:
             key, newer_than, nanoseconds(timeout, "timeout")
         )
         return Record(rebuild(tensors, meta.pop(STRUCTURE_KEY, None)), version, meta)
+
+    async def aget(self, key: str, timeout: float | None = 0) -> Any:
+        """`get`, for asyncio."""
+        return (await self.aget_record(key, 0, timeout)).value
+
+    async def aget_record(self, key: str, newer_than: int = 0, timeout: float | None = 0) -> Record:
+        """`get_record`, for asyncio."""
+        from tensorpier._awaiting import on_a_thread
+
+        wait = nanoseconds(timeout, "timeout")
+        try:
+            return self.get_record(key, newer_than)
+        except NotFound:
+            if not wait:
+                raise
+        return await on_a_thread(lambda: self.get_record(key, newer_than, timeout))
 
     def watch(self, key: str) -> Iterator[Record]:
         """Yields the key's newest record whenever it has changed. Waits through a delete."""

@@ -1,7 +1,8 @@
 core_sources = []
 foreach name : [
   'arguments', 'buffer', 'capture_guard', 'channel', 'connection', 'copies', 'errors', 'export',
-  'import', 'indexing', 'kernels', 'module', 'ndarray', 'record', 'reports', 'view',
+  'import', 'indexing', 'interruption', 'kernels', 'module', 'ndarray', 'record', 'reports',
+  'request', 'view',
 ]
   core_sources += '../core/@0@.c'.format(name)
 endforeach
@@ -23,7 +24,8 @@ python_package = [shared_module(
 package_sources = [
   '__init__.py', '_channels.py', '_core.pyi', '_daemon.py', '_errors.py', '_inputs.py', '_jobs.py',
   '_leaving.py', '_names.py', '_pickling.py', '_pier.py', '_tensor.py', '_terms.py', '_values.py',
-  '_capture.py', '_cuda_array.py', '_kernels.py', '_streams.py', '_objects.py', 'py.typed',
+  '_capture.py', '_cuda_array.py', '_kernels.py', '_streams.py', '_awaiting.py', '_objects.py', '_placing.py', '_queue.py',
+  'py.typed',
 ]
 package_sources += '../../include/tpier_mdspan.hpp' # for kernels that Python compiles
 python.install_sources(package_sources, subdir: 'tensorpier')

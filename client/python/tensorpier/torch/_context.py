@@ -19,8 +19,8 @@ from torch._utils import ExceptionWrapper
 
 from tensorpier import _objects
 from tensorpier._channels import Receiver, Sender
+from tensorpier._daemon import with_shared_connection
 from tensorpier._errors import Disconnected, InvalidArgument, Timeout
-from tensorpier._pickling import with_connection
 from tensorpier._pier import Pier
 from tensorpier.torch._batches import collate_into, pack
 
@@ -48,7 +48,7 @@ class _Queue:
         return type(self)(self.socket, self._channel, self._capacity, self.device)
 
     def _with_pier(self, use: Callable[[Pier], Any]) -> Any:
-        return with_connection(self.socket, lambda connection: use(Pier(connection)))
+        return with_shared_connection(self.socket, lambda connection: use(Pier(connection)))
 
     def open(self) -> None:
         """Keeps the channel until `close`, and settles which daemon the workers are to use."""

@@ -1,0 +1,32 @@
+/* A descriptor that keeps a channel. The daemon has its other end, and sees the last copy close. */
+#include "client/lib/arguments.h"
+#include "client/lib/connection.h"
+#include "client/lib/full_name.h"
+
+static tpier_status take_anchor(tpier_connection *connection, const struct message *reply, void *fd)
+{
+    (void)reply;
+    if (!inbox_take_fd(&connection->inbox, fd))
+        return error_set(TPIER_ERR_PROTOCOL, "the daemon sent an anchor without its descriptor");
+    if (*(int *)fd < 0)
+        return error_set(TPIER_ERR_SYSTEM,
+                         "this process has no file descriptor left for an anchor");
+    return TPIER_OK;
+}
+
+tpier_status tpier_channel_anchor(tpier_connection *connection, const char *channel, int *fd)
+{
+    struct full_name name;
+    int received = -1;
+
+    REQUIRE(fd);
+
+    tpier_status status = name_qualify(connection, "channel name", channel, &name);
+    if (!status)
+        status = connection_call(connection,
+                                 &(struct message){ .type = MSG_ANCHOR, .anchor = { name.span } },
+                                 MSG_ANCHORED, take_anchor, &received);
+    if (!status)
+        *fd = received;
+    return status;
+}

@@ -1,0 +1,115 @@
+#include "client/lib/channel/watch.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+
+/* The end's lock guards this. */
+struct watch {
+    attempt look;
+    int fd;
+    bool is_raised;
+    pthread_t thread;
+};
+
+static void raise_fd(struct watch *watch)
+{
+    watch->is_raised = true;
+    eventfd_write(watch->fd, 1);
+}
+
+static tpier_status raise_if_ready(struct end *end, void *watch)
+{
+    if (((struct watch *)watch)->look(end, NULL) == NOT_YET)
+        return NOT_YET;
+    raise_fd(watch);
+    return TPIER_OK;
+}
+
+static void *run(void *argument)
+{
+    struct end *end = argument;
+
+    /* The watch is in place once this thread's starter has let go of the lock. */
+    pthread_mutex_lock(&end->lock);
+    struct watch *watch = end->watch;
+    for (tpier_status status = TPIER_OK; !status;) {
+        struct patience patience = { .timeout = TPIER_FOREVER, .is_unattended = true };
+
+        pthread_mutex_unlock(&end->lock);
+        status = end_await(end, &patience, raise_if_ready, watch);
+
+        /* A record wakes one member of a group, and this one may be slow to take it. */
+        if (!end->is_sender)
+            ring_wake_group(end->ring, end->reader.group);
+        pthread_mutex_lock(&end->lock);
+        while (watch->is_raised && !end->is_closed)
+            pthread_cond_wait(&end->watch_changed, &end->lock);
+    }
+    raise_fd(watch);
+    pthread_mutex_unlock(&end->lock);
+    return NULL;
+}
+
+static tpier_status start(struct end *end, attempt look)
+{
+    struct watch *watch = malloc(sizeof *watch);
+
+    if (!watch)
+        return error_no_memory();
+    *watch = (struct watch){ look, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) };
+
+    tpier_status status =
+        watch->fd < 0 ? error_set_errno(TPIER_ERR_SYSTEM, "cannot make a descriptor to poll")
+                      : thread_start(&watch->thread, run, end);
+    if (status) {
+        fd_close(&watch->fd);
+        free(watch);
+        return status;
+    }
+    end->watch = watch;
+    return TPIER_OK;
+}
+
+tpier_status watch_get_fd(struct end *end, attempt look, int *fd)
+{
+    tpier_status status = TPIER_OK;
+
+    pthread_mutex_lock(&end->lock);
+    if (!end->watch || end->is_inherited)
+        status = end_check_open(end) ?: start(end, look);
+    if (!status)
+        *fd = end->watch->fd;
+    pthread_mutex_unlock(&end->lock);
+    return status;
+}
+
+void watch_lower_unless_ready(struct end *end)
+{
+    struct watch *watch = end->watch;
+    eventfd_t count;
+
+    cancellation_block();
+    pthread_mutex_lock(&end->lock);
+    if (watch->is_raised && end_is_open(end) && watch->look(end, NULL) == NOT_YET) {
+        eventfd_read(watch->fd, &count);
+        watch->is_raised = false;
+        pthread_cond_signal(&end->watch_changed);
+    }
+    pthread_mutex_unlock(&end->lock);
+    cancellation_unblock();
+}
+
+void watch_stop(struct end *end)
+{
+    struct watch *watch = end->watch;
+
+    if (!watch)
+        return;
+    cancellation_block();
+    if (!end->is_inherited)
+        pthread_join(watch->thread, NULL);
+    fd_close(&watch->fd);
+    cancellation_unblock();
+    end->watch = NULL;
+    free(watch);
+}

@@ -1,0 +1,39 @@
+/* What ends a wait early: a signal on the main thread, or a flag on one that works for asyncio. */
+#include "core.h"
+
+#include <unistd.h>
+
+static _Thread_local const char *cancelled;
+
+bool is_interrupted(void *unused)
+{
+    (void)unused;
+    if (cancelled)
+        return __atomic_load_n(cancelled, __ATOMIC_RELAXED);
+
+    /* Only the main thread handles signals. Another could be ended here, while Python shuts down.
+     */
+    if (gettid() != getpid())
+        return false;
+
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    PyGILState_Release(state);
+    return raised;
+}
+
+/* call_cancellably(function, flag): its waits end once the bytearray's one byte is set. */
+PyObject *call_cancellably(PyObject *module, PyObject *arguments)
+{
+    PyObject *function;
+    Py_buffer flag;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "Ow*", &function, &flag))
+        return NULL;
+    cancelled = flag.len ? flag.buf : NULL;
+    PyObject *result = PyObject_CallNoArgs(function);
+    cancelled = NULL;
+    PyBuffer_Release(&flag);
+    return result;
+}

@@ -1,0 +1,83 @@
+/* A received request, which keeps its record until it is answered or collected. */
+#include "core.h"
+
+struct request {
+    PyObject ob_base;
+    PyObject *connection;
+    tpier_record *record; /* NULL once answered, and while a thread answers */
+};
+
+PyTypeObject *request_type;
+
+PyObject *request_new(PyObject *connection, tpier_record **record)
+{
+    if (!tpier_record_describe(*record)->is_request)
+        Py_RETURN_NONE;
+
+    struct request *self = (struct request *)PyType_GenericAlloc(request_type, 0);
+    if (self) {
+        self->connection = Py_NewRef(connection);
+        self->record = *record;
+        *record = NULL;
+    }
+    return (PyObject *)self;
+}
+
+/* reply({name: view}, {key: value}, stream): whether the requester has it. */
+static PyObject *reply(PyObject *object, PyObject *arguments)
+{
+    struct request *self = (struct request *)object;
+    tpier_reply_options options = { .size = sizeof options };
+    tpier_status status = TPIER_OK;
+    bool delivered = false;
+    tpier_record *answer;
+    PyObject *given[2];
+
+    if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyDict_Type, &given[0], &PyDict_Type, &given[1],
+                          convert_stream, &options.stream) ||
+        !(answer = record_of(given[0], given[1])))
+        return NULL;
+
+    tpier_record *request = self->record;
+    self->record = NULL;
+    if (request)
+        WITHOUT_GIL(status, tpier_record_reply(request, answer, &options, &delivered));
+    if (status)
+        self->record = request;
+    else
+        tpier_record_release(request);
+
+    PyObject *result = failed(status) ? NULL : PyBool_FromLong(delivered);
+    tpier_record_release(answer);
+    return result;
+}
+
+static PyObject *get_connection(PyObject *self, void *unused)
+{
+    (void)unused;
+    return Py_NewRef(((struct request *)self)->connection);
+}
+
+static void dealloc(PyObject *object)
+{
+    struct request *self = (struct request *)object;
+    PyTypeObject *type = Py_TYPE(object);
+
+    tpier_record_release(self->record);
+    Py_XDECREF(self->connection);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+PyType_Spec request_spec = {
+    .name = "tensorpier._core.Request",
+    .basicsize = sizeof(struct request),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots =
+        (PyType_Slot[]){
+            { Py_tp_dealloc, dealloc },
+            { Py_tp_methods, (PyMethodDef[]){ { "reply", reply, METH_VARARGS, NULL }, { 0 } } },
+            { Py_tp_getset, (PyGetSetDef[]){ { "connection", get_connection }, { 0 } } },
+            { 0 },
+        },
+};

@@ -1,0 +1,197 @@
+"""The asyncio calls, and the descriptors that they poll."""
+
+import asyncio
+import os
+import random
+import select
+import threading
+
+import numpy as np
+import pytest
+import tensorpier as tp
+from harness import PATIENCE_S, wait_until
+
+
+def run(coroutine):
+    return asyncio.run(asyncio.wait_for(coroutine, PATIENCE_S))
+
+
+def is_readable(end, timeout=0):
+    return bool(select.select([end], [], [], timeout)[0])
+
+
+def test_a_receivers_descriptor_follows_its_records(pier):
+    with pier.receiver("c") as rx:
+        with pier.sender("c") as tx:
+            for _ in range(20):
+                assert not is_readable(rx)
+                tx.send(1)
+                tx.send(2)
+                assert is_readable(rx, PATIENCE_S)
+                assert rx.recv(0) == 1
+                assert is_readable(rx)
+                assert rx.recv(0) == 2
+        assert is_readable(rx, PATIENCE_S)
+        with pytest.raises(EOFError):
+            rx.recv(0)
+
+
+def test_a_senders_descriptor_follows_its_room(pier):
+    with pier.sender("c", capacity=2) as tx, pier.receiver("c") as rx:
+        assert is_readable(tx, PATIENCE_S)
+        tx.send(1)
+        tx.send(2)
+        assert (tx.backlog(), is_readable(tx)) == (2, False)
+        rx.recv(0)
+        assert (tx.backlog(), is_readable(tx, PATIENCE_S)) == (1, True)
+
+
+def test_an_unattended_descriptor_does_not_keep_records_from_the_group(pier):
+    with pier.sender("c") as tx, pier.receiver("c") as idle, pier.receiver("c") as busy:
+        idle.fileno()
+        for i in range(10):
+            threading.Timer(0.005, tx.send, [i]).start()
+            assert busy.recv(PATIENCE_S) == i
+
+
+def test_descriptors_and_threads_go_with_their_ends(pier):
+    def counts():
+        return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+
+    def use():
+        with pier.sender("c") as tx, pier.receiver("c") as rx:
+            assert tx.fileno() != rx.fileno()
+
+    use()
+    before = counts()
+    for _ in range(20):
+        use()
+    wait_until(lambda: all(now <= then for now, then in zip(counts(), before, strict=True)))
+
+
+def test_one_loop_sends_and_receives_through_backpressure(pier):
+    async def produce():
+        with pier.sender("c", capacity=2) as tx:
+            for i in range(200):
+                await tx.asend(np.full(10, i))
+
+    async def consume():
+        return [t.numpy()[-1] async for t in pier.receiver("c")]
+
+    async def main():
+        return (await asyncio.gather(consume(), produce()))[0]
+
+    assert run(main()) == list(range(200))
+
+
+def test_cancelling_loses_and_repeats_no_record(pier):
+    chance = random.Random(9)
+
+    async def persist(call):
+        while True:
+            task = asyncio.ensure_future(call())
+            for _ in range(chance.randrange(6)):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            if not task.cancelled():
+                return task.result()
+
+    async def main(tx, rx):
+        async def produce():
+            for i in range(300):
+                await persist(lambda i=i: tx.asend(i))
+
+        async def consume():
+            return [await persist(rx.arecv) for _ in range(300)]
+
+        return (await asyncio.gather(consume(), produce()))[0]
+
+    with pier.sender("c", capacity=2) as tx, pier.receiver("c") as rx:
+        assert run(main(tx, rx)) == list(range(300))
+        assert tx.backlog() == 0
+
+
+def test_tasks_share_a_receiver(pier):
+    async def main(tx, rx):
+        waits = [asyncio.create_task(rx.arecv()) for _ in range(5)]
+        await asyncio.sleep(0.01)
+        waits.pop(0).cancel()
+        for i in range(4):
+            await tx.asend(i)
+        return await asyncio.gather(*waits)
+
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+        assert sorted(run(main(tx, rx))) == [0, 1, 2, 3]
+
+
+def test_waits_time_out(pier):
+    with pier.sender("full", capacity=1) as tx, pier.receiver("empty") as rx:
+        tx.send(0)
+        for call in (rx.arecv(0.01), tx.asend(1, 0.01)):
+            with pytest.raises(tp.Timeout):
+                run(call)
+    for timeout in (0, 0.01):
+        with pytest.raises(KeyError):
+            run(pier.aget("k", timeout))
+
+
+def test_a_failed_sender_and_a_closed_end_wake_a_task(pier):
+    async def main(rx, act):
+        asyncio.get_running_loop().call_later(0.01, act)
+        await rx.arecv()
+
+    with pier.receiver("c") as rx, pytest.raises(tp.PeerDied, match="no camera"):
+        run(main(rx, lambda: pier.sender("c").close(OSError("no camera"))))
+    with pier.receiver("d") as rx, pytest.raises(tp.Closed):
+        run(main(rx, rx.close))
+
+
+def test_aget_waits_for_a_key_and_for_a_newer_version(pier):
+    async def main():
+        later = asyncio.get_running_loop().call_later
+        later(0.01, pier.put, "k", "first")
+        assert await pier.aget("k", None) == "first"
+        version = (await pier.aget_record("k")).version
+        later(0.01, pier.put, "k", "second")
+        return await pier.aget_record("k", version, None)
+
+    assert run(main()).value == "second"
+
+
+def test_a_cancelled_aget_stops_waiting(pier):
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(pier.aget("never", None), 0.02)
+
+    run(main())
+    wait_until(lambda: all(each.name != "tensorpier-wait" for each in threading.enumerate()))
+
+
+def test_many_requests_are_in_flight_at_once(pier):
+    async def serve(rx):
+        records = [await rx.arecv_record() for _ in range(50)]
+        return [record.reply(record.value * 2) for record in reversed(records)]
+
+    async def main(tx, rx):
+        return await asyncio.gather(serve(rx), *(tx.arequest(i) for i in range(50)))
+
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+        delivered, *answers = run(main(tx, rx))
+    assert (delivered, answers) == ([True] * 50, list(range(0, 100, 2)))
+
+
+def test_asend_waits_for_a_full_store(serve):
+    async def main(tx, rx):
+        async def produce():
+            for i in range(12):
+                await tx.asend(np.full(4 << 20, i, np.uint8))
+
+        async def consume():
+            await asyncio.sleep(0.05)
+            return [int((await rx.arecv()).numpy()[-1]) for _ in range(12)]
+
+        return (await asyncio.gather(consume(), produce()))[0]
+
+    with tp.connect(serve("--host-limit", "24M").environment["TPIER_SOCKET"]) as pier:
+        assert run(main(pier.sender("c"), pier.receiver("c"))) == list(range(12))
