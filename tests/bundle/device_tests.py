@@ -6,6 +6,9 @@ import re
 
 import pytest
 
+# The other machine need not have these.
+OPTIONAL = {"PIL", "cupy", "hypothesis", "jax", "ml_dtypes", "safetensors", "timm", "torch"}
+
 
 def log(name, outcome, detail=""):
     with open(os.environ["TPIER_TEST_LOG"], "a") as file:
@@ -30,7 +33,7 @@ def pytest_make_collect_report(collector):
     """A file that imports a package which this machine lacks is skipped."""
     report = yield
     missing = report.failed and re.search(r"No module named '(\w+)'", report.longreprtext)
-    if missing and missing[1] in ("hypothesis", "ml_dtypes", "safetensors"):
+    if missing and missing[1] in OPTIONAL:
         report.outcome = "skipped"
         report.longrepr = (str(collector.path), 0, f"needs {missing[1]}")
     return report

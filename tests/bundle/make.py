@@ -21,8 +21,11 @@ SOURCES = [
     *["LICENSE", "pyproject.toml", "bench/gpu*.py", "bench/python.py", "examples/*.py"],
     *["tests/*.py", "tests/bundle/*.py", "tests/cli/*.py", "tests/gpu/*.py", "tests/python/*.py"],
 ]
-WHEEL = ["daemon/tpierd", "client/cli/tpier", "client/python/tensorpier/*"]
-EXAMPLES = ["examples/mdspan", "examples/open_ipc_handle"]
+BUILT = [
+    *["daemon/tpierd", "client/cli/tpier"],
+    *["client/python/tensorpier/*", "client/python/tensorpier/**/*.py"],
+    *["examples/mdspan", "examples/open_ipc_handle", "tests/manager/stand-in-manager"],
+]
 
 
 def output_of(*command: str | Path) -> str:
@@ -69,6 +72,10 @@ def matching(directory: Path, patterns: list[str]) -> Iterator[Path]:
         yield from found
 
 
+def sources() -> list[Path]:
+    return list(filter(is_needed, matching(SOURCE_DIR, SOURCES)))
+
+
 def place(source: Path, destination: Path) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(source, destination)
@@ -97,12 +104,12 @@ def revision() -> str:
 
 def main(build_dir: Path, bundle_dir: Path) -> None:
     programs = list(device_programs(build_dir))
-    built = {*programs, *simulator_files(build_dir), *matching(build_dir, WHEEL + EXAMPLES)}
+    built = {*programs, *simulator_files(build_dir), *matching(build_dir, BUILT)}
 
     bundle_dir.mkdir()
     for path in built:
         place(path, bundle_dir / "build" / path.relative_to(build_dir))
-    for path in filter(is_needed, matching(SOURCE_DIR, SOURCES)):
+    for path in sources():
         place(path, bundle_dir / path.relative_to(SOURCE_DIR))
     place(SOURCE_DIR / "tests/bundle/run", bundle_dir / "run")
 
