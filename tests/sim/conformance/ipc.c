@@ -176,7 +176,7 @@ END_TEST
 
 START_TEST(devices_are_not_peers)
 {
-    require_simulator("real devices may be");
+    require_simulator("real devices may be peers");
 
     struct importer importer = importer_start(fail_to_open);
     enter_second_device();
