@@ -67,7 +67,7 @@ def footprint(pier: tp.Pier) -> tuple[float, float, int]:
     for pid in (os.getpid(), stats["pid"], *children):
         private += int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0])
         files += len(os.listdir(f"/proc/{pid}/fd"))
-    return stats["host_bytes_reserved"] / 2**20, private / 2**10, files
+    return stats["host_bytes_resident"] / 2**20, private / 2**10, files
 
 
 def stays_flat(pier: tp.Pier, rounds: int) -> bool:

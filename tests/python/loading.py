@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import multiprocessing
 import os
 import random
 import time
@@ -12,6 +13,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="needs torch; run ./dev test --frameworks")
 
+FORK = multiprocessing.get_context("fork")
 LARGE = (3, 80, 80)  # even one such image travels in shared memory
 
 Pair = collections.namedtuple("Pair", ["image", "label"])
@@ -32,6 +34,11 @@ def noise():
     return torch.rand(()).item() + random.random() + np.random.rand()
 
 
+def seed(number):
+    for seeder in (torch.manual_seed, random.seed, np.random.seed):
+        seeder(number)
+
+
 def image(index):
     return torch.full(LARGE, float(index)) + noise()
 
@@ -44,7 +51,7 @@ def mixture(index):
         "array": np.full((130, 130), index, np.int32).T,
         "nested": [(torch.tensor(index % 2 == 0), noise()), np.float32(index)],
         "half": torch.full((40000,), index, dtype=torch.bfloat16),
-        "complex": torch.full((9000,), index + 1j).conj(),
+        "complex": torch.full((9000,), index + 1j),
         "empty": torch.empty(0, 3),
         "ordered": collections.OrderedDict(b=index, a=torch.arange(3) * index),
     }
@@ -88,6 +95,16 @@ def mark_dataset(worker):
     torch.utils.data.get_worker_info().dataset.mark = 10 * worker + random.randrange(10)
 
 
+def forked(target, *arguments):
+    def run():
+        torch.set_num_threads(1)  # or OpenMP would wait for the parent's threads
+        target(*arguments)
+
+    process = FORK.Process(target=run)
+    process.start()
+    return process
+
+
 def hang(index):
     time.sleep(600)
 
@@ -97,6 +114,7 @@ def assert_same(ours, theirs):
     if isinstance(ours, torch.Tensor):
         facts = [(t.dtype, t.shape, t.layout, t.requires_grad) for t in (ours, theirs)]
         assert facts[0] == facts[1]
+        assert_same(vars(ours), vars(theirs))
         assert torch.equal(ours.to_dense(), theirs.to_dense())
         if theirs.layout is torch.strided and theirs.is_contiguous():
             assert ours.is_contiguous()

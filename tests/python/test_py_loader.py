@@ -3,10 +3,10 @@
 import gc
 import inspect
 import itertools
-import multiprocessing
 import os
 import signal
 import threading
+import weakref
 from unittest import mock
 
 import loading
@@ -15,14 +15,14 @@ import pytest
 import tensorpier as tp
 from harness import wait_until
 from isolation import run_python
-from loading import Batched, Box, Made, Stream, assert_same, image, torch
+from loading import FORK, Batched, Box, Made, Stream, assert_same, image, torch
 from tensorpier.torch import DataLoader
 
 data = torch.utils.data
-FORK = multiprocessing.get_context("fork")
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create"),
+    pytest.mark.filterwarnings("ignore:Sparse"),
     pytest.mark.usefixtures("pier"),
 ]
 
@@ -33,9 +33,7 @@ def forking(dataset, **options):
 
 def history(kind, dataset, options, lengths=(None, None)):
     """Each epoch's batches, with what the trainer draws between them."""
-    torch.manual_seed(7)
-    loading.random.seed(7)
-    np.random.seed(7)
+    loading.seed(7)
     options = {"batch_size": 3, "num_workers": 2, "multiprocessing_context": FORK} | options()
     loader = kind(dataset, **options)
     epochs = [
@@ -61,7 +59,7 @@ def odd_objects(samples):
             "small": (batch[0, 0, :4, :5].clone().T, torch.tensor([1 + 2j]).conj().clone()),
             "gradient": (batch.clone().requires_grad_(), torch.ones(2, requires_grad=True)),
             "parameter": torch.nn.Parameter(batch.clone()),
-            "sparse": torch.eye(4).to_sparse(),
+            "sparse": (torch.eye(4).to_sparse(), batch[0, 0].to_sparse_csc()),
             "subclass": batch.clone().as_subclass(loading.Tagged),
             "arrays": (batch.numpy().copy(), np.array(["a", "bc"]), np.arange(3)),
             "others": (None, {1, 2}, range(3), 2**80),
@@ -171,10 +169,64 @@ def test_kept_batches_are_writable_and_outlast_their_loader(pier):
     wait_until(lambda: loading.is_empty(pier))
 
 
-def test_keeping_labels_does_not_keep_their_images(pier):
-    labels = [label for _, label in forking(Made(lambda i: (image(i), i)), batch_size=2)]
+SMALL = {
+    "plain": lambda: torch.arange(4),
+    "strided": lambda: torch.arange(24).reshape(2, 3, 4).permute(2, 0, 1)[::2],
+    "expanded": lambda: torch.arange(3).expand(2, 3),
+    "empty": lambda: torch.empty(0, 4),
+    "conjugate": lambda: torch.tensor([1 + 2j]).conj(),
+    "gradient": lambda: torch.ones(2, requires_grad=True),
+    "subclass": lambda: torch.arange(1 << 16)[:4].as_subclass(loading.Tagged),
+    "sparse": lambda: torch.eye(3).to_sparse(),
+}
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_keeping_labels_does_not_keep_their_images(pier, kind):
+    loader = forking(Made(lambda i: (image(i), SMALL[kind]()), 2), batch_size=None)
+    labels = [label for _, label in loader]
     wait_until(lambda: loading.is_empty(pier))
-    assert torch.cat(labels).tolist() == list(range(11))
+    assert_same(labels, [SMALL[kind]()] * 2)
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
+def test_a_sparse_batch_goes_when_it_is_dropped(pier, layout):
+    sparse = getattr(torch.rand(200, 200), f"to_sparse_{layout}")()
+    (batch,) = forking([sparse], batch_size=None)
+    assert_same(batch, sparse)
+    assert loading.is_in_store(batch.values())
+    reference = weakref.ref(batch)
+    del batch
+    assert reference() is None
+    wait_until(lambda: loading.is_empty(pier))
+
+
+def test_a_subclass_travels_in_shared_memory_with_its_attributes():
+    tv_tensors = pytest.importorskip("torchvision.tv_tensors", reason="needs torchvision")
+    pictures = torch.rand(5, *loading.LARGE)
+
+    def make(index):
+        corners = torch.ones(index, 4)
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYWH", canvas_size=(80, index))
+        return tv_tensors.Image(pictures[index]), {"boxes": boxes}
+
+    def collate(samples):
+        return tuple(zip(*samples, strict=True))
+
+    compare(Made(make, 5), lambda: dict(collate_fn=collate))
+    (picture,), _ = next(iter(forking(Made(make, 5), collate_fn=collate)))
+    assert loading.is_in_store(picture)
+    assert picture.untyped_storage().nbytes() == picture.nbytes
+
+
+def test_an_iterator_that_is_collected_in_a_cycle_ends_its_workers_cleanly(pier):
+    cycle = [iter(forking(Made(length=100)))]
+    cycle.append(cycle)
+    workers = cycle[0]._workers
+    del cycle
+    gc.collect()
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    wait_until(lambda: loading.is_empty(pier))
 
 
 def test_a_dataset_in_the_store_is_safe_from_the_trainer(pier):
@@ -231,7 +283,7 @@ def test_timeout():
 
 @pytest.mark.parametrize("has_signal", [True, False])
 def test_a_killed_worker_is_named_without_pytorchs_wait(has_signal):
-    """A forkserver's workers send the trainer no SIGCHLD. PyTorch's poll words it otherwise."""
+    """A forkserver's workers send the trainer no SIGCHLD."""
     batches = iter(forking(Made(lambda i: os.getpid() if i < 2 else loading.hang(i), 3)))
     victim = int(next(batches))
     handler = signal.getsignal(signal.SIGCHLD)
@@ -255,8 +307,7 @@ def test_a_killed_trainer_leaves_nothing_behind(pier):
         far.send([int(worker) for worker, _ in kept])
         loading.hang(0)
 
-    trainer = FORK.Process(target=train)
-    trainer.start()
+    trainer = loading.forked(train)
     try:
         assert near.poll(60)
         workers = near.recv()
@@ -273,7 +324,7 @@ def test_a_dead_daemon_is_an_error_and_batches_stay(pier, capfd):
     daemon = pier.stats()["pid"]
     os.kill(daemon, signal.SIGTERM)
     wait_until(lambda: not loading.is_running(daemon))
-    with pytest.raises((tp.Disconnected, RuntimeError)):
+    with pytest.raises(tp.Disconnected):
         list(batches)
     del batches
     gc.collect()

@@ -1,6 +1,5 @@
 """examples/shared_loader.py, scaled down. test_py_shared_loader.py shows that nothing is copied."""
 
-import multiprocessing
 import runpy
 import subprocess
 import sys
@@ -8,10 +7,10 @@ import sys
 import loading
 import pytest
 from harness import PATIENCE_S, SOURCE_DIR, wait_until
+from loading import FORK, forked
 from tensorpier.torch import DataLoader, SharedLoader
 
 EXAMPLE = SOURCE_DIR / "examples/shared_loader.py"
-FORK = multiprocessing.get_context("fork")
 CRAMPED = [
     *("unshare", "--map-root-user", "--mount", "sh", "-c"),
     'mount -t tmpfs -o size=64m shm /dev/shm && ulimit -n 256 && exec "$@"',
@@ -45,11 +44,9 @@ def test_killing_a_trainer_stalls_nobody(pier, capfd):
                 loading.hang(0)
 
     loader = DataLoader(example["Images"](48), 2, num_workers=2, multiprocessing_context=FORK)
-    victim = FORK.Process(target=get_stuck)
-    others = [FORK.Process(target=example["train"], args=(number, 2)) for number in range(2)]
-    others.append(FORK.Process(target=loader.serve, args=("images", 3, 2)))
-    for process in (victim, *others):
-        process.start()
+    victim = forked(get_stuck)
+    others = [forked(example["train"], number, 2) for number in range(2)]
+    others.append(forked(loader.serve, "images", 3, 2))
     try:
         assert has_batch.wait(PATIENCE_S)
         victim.kill()

@@ -2,35 +2,29 @@
 
 import contextlib
 import itertools
-import multiprocessing
 
 import loading
 import pytest
 import tensorpier as tp
-from harness import wait_until
-from loading import Made, assert_same, torch
+from harness import PATIENCE_S, wait_until
+from loading import FORK, Made, assert_same, torch
 from tensorpier.torch import DataLoader, SharedLoader
-
-FORK = multiprocessing.get_context("fork")
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork"), pytest.mark.usefixtures("pier")]
 
 
 def make_loader(dataset, kind=DataLoader, **options):
-    torch.manual_seed(5)
+    loading.seed(5)
     defaults = {"batch_size": 2, "num_workers": 2, "multiprocessing_context": FORK}
     return kind(dataset, **defaults | options)
 
 
 @contextlib.contextmanager
 def serving(dataset, trainers=1, epochs=None, status=0, **options):
-    server = FORK.Process(
-        target=lambda: make_loader(dataset, **options).serve("d", trainers, epochs)
-    )
-    server.start()
+    server = loading.forked(lambda: make_loader(dataset, **options).serve("d", trainers, epochs))
     try:
         yield server
-        server.join(60)
+        server.join(PATIENCE_S)
         assert server.exitcode == status
     finally:
         server.kill()
@@ -63,6 +57,15 @@ def test_trainers_map_the_very_memory_that_was_collated_into():
         for batches in zip(SharedLoader("d"), SharedLoader("d"), strict=True):
             for batch, place in batches:
                 assert loading.place_of(batch) == place
+
+
+@pytest.mark.parametrize("dtype", ["float32", "datetime64[s]"])
+def test_a_trainers_writes_to_a_numpy_array_are_its_own(dtype):
+    zeros = loading.np.zeros(1 << 16, dtype)
+    with serving([zeros], 2, 1, collate_fn=list):
+        for [ours], [theirs] in zip(SharedLoader("d"), SharedLoader("d"), strict=True):
+            ours += 1
+            assert_same([ours, theirs], [zeros + 1, zeros])
 
 
 def test_leaving_early_passes_over_the_rest_and_the_server_ends_with_its_trainers(pier):

@@ -60,7 +60,7 @@ def test_memory_is_flat_over_1000_versions(pier):
         wait_until(lambda: pier.stats()["clients"] == 1)
         stats = pier.stats()
         files = len(os.listdir(f"/proc/{stats['pid']}/fd"))
-        samples.append((stats["host_bytes_used"], stats["host_bytes_reserved"], files))
+        samples.append((stats["host_bytes_used"], stats["host_bytes_resident"], files))
     for series in zip(*samples, strict=True):
         assert max(series[5:]) <= max(series[:5])
 

@@ -6,10 +6,10 @@ with the next tensor.
 
 import copyreg
 import ctypes
-import importlib
 import io
 import pickle
 import sys
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -81,10 +81,18 @@ class _Packer(pickle.Pickler):
     def _reduce_torch(self, tensor: Any) -> Any:
         torch = sys.modules["torch"]
         kind = type(tensor)
-        if kind not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
+        if kind not in (torch.Tensor, torch.nn.Parameter):
+            return NotImplemented if kind in copyreg.dispatch_table else _reduce_subclass(tensor)
+        if tensor.is_nested or tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda):
             return NotImplemented
 
-        if tensor.nbytes < self._least_bytes and _is_plain(tensor):
+        if tensor.layout is not torch.strided:
+            if not (parts := _sparse_parts(tensor.detach())):
+                return NotImplemented
+            return _adorned(tensor, _restore_sparse, *parts)
+
+        is_small = tensor.nbytes < self._least_bytes and tensor.is_cpu
+        if is_small and _is_plain(tensor):
             data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
             return _restore_small_torch, (data, tuple(tensor.shape), tensor.dtype)
 
@@ -94,32 +102,64 @@ class _Packer(pickle.Pickler):
         if not rows.is_contiguous() and 0 not in (strides := rows.stride()):
             order = sorted(range(rows.ndim), key=lambda axis: -strides[axis])
             rows = rows.permute(order)
+        if is_small:
+            plain = rows.clone(memory_format=torch.contiguous_format)
+            return _adorned(tensor, _restore_torch, plain, order)
         try:
             view = source_view(rows)
         except Error:  # a dtype or device that DLPack lacks
             return NotImplemented
-        facts = (order, tensor.requires_grad, kind is not torch.Tensor)
-        return _restore_torch, (self._take(view), *facts), tensor.__dict__ or None, None, None, _set
+        return _adorned(tensor, _restore_torch, self._take(view), order)
 
 
-def _is_dense(tensor: Any) -> bool:
-    strided = tensor.layout is sys.modules["torch"].strided
-    on_known_device = tensor.is_cpu or tensor.is_cuda
-    return bool(strided and on_known_device and not tensor.is_quantized and not tensor.is_nested)
+def _adorned(tensor: Any, restore: Callable[..., Any], *arguments: Any) -> Any:
+    """The reduction that makes a bare tensor, and then gives it what else this one has."""
+    is_parameter = type(tensor) is sys.modules["torch"].nn.Parameter
+    if not (is_parameter or tensor.requires_grad or tensor.__dict__):
+        return restore, arguments
+    facts = (restore, arguments, tensor.requires_grad, is_parameter)
+    return _adorn, facts, tensor.__dict__ or None, None, None, _set
+
+
+def _reduce_subclass(tensor: Any) -> Any:
+    """As the class would have it, but with a plain tensor in the place of its whole storage."""
+    torch = sys.modules["torch"]
+    reduction = tensor.__reduce_ex__(5)
+    if reduction[0] is not torch._tensor._rebuild_from_type_v2:
+        return reduction
+    rebuild, kind, _, state = reduction[1]
+    if rebuild not in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3):
+        return reduction
+    return reduction[0], (_same, kind, (torch.Tensor.as_subclass(tensor, torch.Tensor),), state)
+
+
+def _sparse_parts(tensor: Any) -> tuple[Any, ...]:
+    """PyTorch's own unpickling puts each sparse tensor in a list that only `torch.load` empties."""
+    torch = sys.modules["torch"]
+    if tensor.layout is torch.sparse_coo:
+        options = {"is_coalesced": tensor.is_coalesced()}
+        return "sparse_coo_tensor", (tensor._indices(), tensor._values(), tensor.shape), options
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = tensor.crow_indices(), tensor.col_indices()
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        return ()
+    options = {"layout": tensor.layout}
+    return "sparse_compressed_tensor", (*indices, tensor.values(), tensor.shape), options
 
 
 def _is_plain(tensor: Any) -> bool:
     """Whether its bytes, shape and dtype are all there is to it."""
     return bool(
-        tensor.is_cpu
-        and tensor.is_contiguous()
+        tensor.is_contiguous()
         and type(tensor) is sys.modules["torch"].Tensor
         and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.__dict__)
-        and tensor.data_ptr()
+        and (tensor.data_ptr() or not tensor.numel())
     )
 
 
-def _same(tensor: Tensor) -> Tensor:
+def _same(tensor: Any) -> Any:
     return tensor
 
 
@@ -128,7 +168,10 @@ def _set(target: object, attributes: dict[str, Any]) -> None:
 
 
 def _restore_array(tensor: Tensor, dtype: Any, transposed: bool) -> Any:
-    array = tensor.numpy() if dtype is None else tensor.numpy().view(dtype)[..., 0]
+    # Only trainers that share a loader get a read-only one. PyTorch's view of it may be written.
+    array = (tensor.torch() if tensor.readonly else tensor).numpy()
+    if dtype is not None:
+        array = array.view(dtype)[..., 0]
     return array.T if transposed else array
 
 
@@ -139,13 +182,21 @@ def _restore_small_torch(data: bytes, shape: tuple[int, ...], dtype: Any) -> Any
     return tensor
 
 
-def _restore_torch(
-    tensor: Tensor, order: list[int] | None, requires_grad: bool, is_parameter: bool
+def _restore_torch(rows: Any, order: list[int] | None) -> Any:
+    if order:
+        rows = rows.permute(tuple(map(order.index, sorted(order))))
+    return rows.torch() if type(rows) is Tensor else rows
+
+
+def _restore_sparse(maker: str, parts: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    make = getattr(sys.modules["torch"], maker)
+    return make(*parts, **options, device=parts[0].device, check_invariants=False)
+
+
+def _adorn(
+    restore: Callable[..., Any], arguments: tuple[Any, ...], requires_grad: bool, is_parameter: bool
 ) -> Any:
-    torch = importlib.import_module("torch")
-    restored = torch.from_dlpack(
-        tensor.permute(map(order.index, sorted(order))) if order else tensor
-    )
+    tensor = restore(*arguments)
     if is_parameter:
-        return torch.nn.Parameter(restored, requires_grad)
-    return restored.requires_grad_() if requires_grad else restored
+        return sys.modules["torch"].nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)

@@ -5,13 +5,15 @@ not. Nothing here has a name in the file system, or outlasts the processes that 
 """
 
 import contextlib
+import mmap
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.reduction
 import os
 import queue
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -106,16 +108,32 @@ class _Results(_Queue):
 
 
 class _Done:
-    """What PyTorch uses of `multiprocessing.Event`, as a pipe that is never drained."""
+    """What PyTorch uses of `multiprocessing.Event`, as one shared byte.
 
-    def __init__(self) -> None:
-        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
+    Unlike a pipe it has no finalizer, which a collection could run before the iterator's.
+    """
+
+    def __init__(self, inherited: Any = None) -> None:
+        self._file = inherited.detach() if inherited else os.memfd_create("done")
+        os.ftruncate(self._file, 1)
+        self._flag = mmap.mmap(self._file, 1)
+
+    def __reduce__(self) -> Any:
+        return _Done, (multiprocessing.reduction.DupFd(self._file),)
 
     def set(self) -> None:
-        self._writer.send_bytes(b"")
+        self._flag[0] = 1
 
     def is_set(self) -> bool:
-        return self._reader.poll()
+        return bool(self._flag[0])
+
+    @contextlib.contextmanager
+    def inheritable(self) -> Iterator[None]:
+        """Workers must start within this."""
+        try:
+            yield
+        finally:
+            os.close(self._file)
 
 
 class ChannelContext:
@@ -133,6 +151,7 @@ class ChannelContext:
         socket = os.environ.get("TPIER_SOCKET") or None
         self._results = _Results(socket, f"{self._name}/batches", self._capacity, device)
         self._results.open()
+        self.done = _Done()
 
     def Queue(self) -> _Queue:
         """The first is for all batches, and then each worker gets one for its tasks."""
@@ -145,7 +164,7 @@ class ChannelContext:
         return made
 
     def Event(self) -> _Done:
-        return _Done()
+        return self.done
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...], **options: Any) -> Any:
         arguments = [item.unopened() if isinstance(item, _Queue) else item for item in args]
@@ -155,13 +174,14 @@ class ChannelContext:
         self._workers.append(worker)
         return worker
 
-    def check_workers(self) -> None:
+    def failure(self) -> RuntimeError | None:
         for number, worker in enumerate(self._workers):
             if status := worker.exitcode:
                 cause = signal.strsignal(-status) if status < 0 else f"status {status}"
-                raise RuntimeError(
+                return RuntimeError(
                     f"DataLoader worker {number} (pid {worker.pid}) exited unexpectedly: {cause}"
                 )
+        return None
 
     def is_inherited(self) -> bool:
         return os.getpid() != self._trainer

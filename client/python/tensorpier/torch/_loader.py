@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from tensorpier._errors import Disconnected
 from tensorpier.torch._context import ChannelContext
 from tensorpier.torch._sharing import serve
 
@@ -56,7 +57,18 @@ class _Iterator(_MultiProcessingDataLoaderIter):
     def __init__(self, loader: DataLoader[Any], context: ChannelContext) -> None:
         self._context = context
         self._next_check = 0.0
-        super().__init__(_WithContext(loader, context))
+        with context.done.inheritable():
+            super().__init__(_WithContext(loader, context))
+
+    def _get_data(self) -> Any:
+        try:
+            return super()._get_data()
+        except RuntimeError as error:  # PyTorch says only that a worker has gone
+            if isinstance(error.__cause__, Disconnected):
+                raise error.__cause__ from None
+            if failure := self._context.failure():
+                raise failure from None
+            raise
 
     def _try_get_data(self, timeout: float = 5.0) -> tuple[bool, Any]:
         """PyTorch looks at its workers only every 5 idle seconds, unless a signal tells it to."""
@@ -64,7 +76,8 @@ class _Iterator(_MultiProcessingDataLoaderIter):
         deadline = now + timeout
         while True:
             if now >= self._next_check:
-                self._context.check_workers()
+                if failure := self._context.failure():
+                    raise failure
                 self._next_check = now + _CHECK_SECONDS
             found, data = super()._try_get_data(min(deadline - now, _CHECK_SECONDS))
             if found or (now := time.monotonic()) >= deadline:
