@@ -13,6 +13,10 @@
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
 
+enum {
+    DEVICE_LIST_SIZE = 1024
+};
+
 /* Held from before a worker is made until its listeners are known, and while one is destroyed. */
 static pthread_mutex_t listeners_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -35,30 +39,57 @@ static ucs_log_func_rc_t log_for_ucx(const char *file, unsigned line, const char
     return UCS_LOG_FUNC_RC_STOP;
 }
 
+/*
+ * ucp_config_modify() does not reach this setting. Once the variable exists, setting it only swaps
+ * a pointer, and links that overlap are all of one family.
+ */
+static void choose_family(bool is_ipv6)
+{
+    setenv("UCX_TCP_AF_PRIO", is_ipv6 ? "inet6,inet" : "inet,inet6", true);
+}
+
 void fabric_setup(void)
 {
     ucs_log_push_handler(log_for_ucx);
+    choose_family(false);
+
+    /*
+     * UCX's TCP sends bulk in segments of this size, with a system call for each, and its own 64K
+     * costs a quarter of the speed. A receiver with less room than its sender breaks, so it is
+     * fixed.
+     */
+    setenv("UCX_TCP_RX_SEG_SIZE", "1M", true);
+}
+
+tpier_status fabric_check_interface(const struct interface *interface)
+{
+    if (interface->is_first || getenv("UCX_NET_DEVICES"))
+        return TPIER_OK;
+    return error_set(TPIER_ERR_INVALID,
+                     "UCX can use only the first address of interface %s, which %s is not; use "
+                     "that one, or set UCX_NET_DEVICES=%s to let UCX listen and send on it",
+                     interface->name, interface->address.text, interface->name);
 }
 
 /* The interface, for TCP, and the ports of the RDMA adapter that it belongs to, if any. */
-static void list_devices(const char *interface, struct buffer *list)
+static void list_devices(const char *interface, char list[DEVICE_LIST_SIZE])
 {
-    char text[2 * NAME_MAX + 3];
+    char pattern[PATH_MAX];
     char adapter[NAME_MAX + 1];
     char port[NAME_MAX + 1];
     glob_t found;
 
-    buffer_put(list, interface, strlen(interface));
-    snprintf(text, sizeof text, "/sys/class/net/%s/device/infiniband/*/ports/*", interface);
-    if (glob(text, 0, NULL, &found) == 0) {
-        for (size_t i = 0; i < found.gl_pathc; i++)
+    size_t size = (size_t)snprintf(list, DEVICE_LIST_SIZE, "%s", interface);
+    snprintf(pattern, sizeof pattern, "/sys/class/net/%s/device/infiniband/*/ports/*", interface);
+    if (glob(pattern, 0, NULL, &found) == 0) {
+        for (size_t i = 0; i < found.gl_pathc && size < DEVICE_LIST_SIZE; i++)
             if (sscanf(found.gl_pathv[i],
                        "/sys/class/net/%*[^/]/device/infiniband/%255[^/]/ports/%255s", adapter,
                        port) == 2)
-                buffer_put(list, text, (size_t)sprintf(text, ",%s:%s", adapter, port));
+                size +=
+                    (size_t)snprintf(list + size, DEVICE_LIST_SIZE - size, ",%s:%s", adapter, port);
         globfree(&found);
     }
-    buffer_put(list, "", 1);
 }
 
 static void prefer(ucp_config_t *config, const char *variable, const char *value)
@@ -73,20 +104,18 @@ static tpier_status open_context(struct fabric *fabric, const struct interface *
     const ucp_params_t params = { .field_mask = UCP_PARAM_FIELD_FEATURES,
                                   .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP };
     ucp_context_attr_t about = { .field_mask = UCP_ATTR_FIELD_MEMORY_TYPES };
-    struct buffer devices = { 0 };
+    char devices[DEVICE_LIST_SIZE];
     ucp_config_t *config;
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
 
     if (status)
         return error_set_ucx(status, "cannot read UCX's settings");
-    list_devices(interface->name, &devices);
-    prefer(config, "UCX_NET_DEVICES", devices.failed ? interface->name : (char *)devices.data);
-    buffer_deinit(&devices);
+    list_devices(interface->name, devices);
+    prefer(config, "UCX_NET_DEVICES", devices);
 
     /* Shared memory cannot tell that a peer has died. */
     prefer(config, "UCX_TLS", "^sm,self");
-    if (interface->is_ipv6)
-        prefer(config, "UCX_TCP_AF_PRIO", "inet6,inet");
+    choose_family(interface->is_ipv6);
 
     status = ucp_init(&params, config, &fabric->context);
     ucp_config_release(config);
@@ -173,7 +202,7 @@ tpier_status fabric_open(struct fabric *fabric, const struct interface *interfac
         .arg = context,
     };
     ucp_address_t *address = NULL;
-    tpier_status status = open_context(fabric, interface) ?: open_worker(fabric);
+    tpier_status status = fabric_check_interface(interface) ?: open_context(fabric, interface) ?: open_worker(fabric);
 
     if (status)
         return status;

@@ -28,8 +28,11 @@ struct fabric {
     size_t n_listeners;
 };
 
-/* Sends UCX's messages to our log. Call it once, before any thread starts. */
+/* Tunes UCX, and sends its messages to our log. Call it once, before any thread starts. */
 void fabric_setup(void);
+
+/* Fails, with TPIER_ERR_INVALID, if UCX would use another address and was not told that it may. */
+MUST_USE tpier_status fabric_check_interface(const struct interface *interface);
 
 /* Even on failure, the fabric needs closing. */
 MUST_USE tpier_status fabric_open(struct fabric *fabric, const struct interface *interface,

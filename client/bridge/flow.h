@@ -73,8 +73,7 @@ void flows_join(void);
 MUST_USE tpier_status flow_connect(struct flow *flow);
 void flow_disconnect(struct flow *flow);
 
-/* For the end of `run`. Unless the bridge is stopping, it breaks the link with this thread's error.
- */
+/* Ends `run`. Unless the bridge is stopping, it breaks the link with this thread's error. */
 void flow_end_pipe(struct flow *flow, tpier_status status);
 
 /* Logs "N records HOW: WHY", unless there are none. */

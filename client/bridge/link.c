@@ -30,6 +30,7 @@ struct link {
     bool is_introduced;
     bool is_up;
     bool peer_said_goodbye;
+    bool is_mute; /* a send has failed, perhaps since the peer said goodbye and hung up */
 
     int64_t opened_at;
     int64_t heard_at;
@@ -48,6 +49,7 @@ static tpier_status say(struct link *link, const struct message *message, int64_
 
     tpier_status status =
         frame.failed ? error_no_memory() : net_send(link->socket, buffer_span(&frame), timeout);
+    link->is_mute |= status == TPIER_ERR_CONNECTION;
     buffer_deinit(&frame);
     return status;
 }
@@ -103,7 +105,7 @@ static tpier_status meet(struct link *link, const struct msg_intro *intro)
 
 static tpier_status handle(struct link *link, const struct message *message)
 {
-    if (message->type == MSG_HEARTBEAT)
+    if (message->type == MSG_HEARTBEAT || (link->pump.has_failed && message->type != MSG_GOODBYE))
         return TPIER_OK;
     if (message->type == MSG_WISH && link->settings->serves && !link->is_introduced)
         return add_wish(link, &message->wish);
@@ -206,8 +208,7 @@ static tpier_status step(struct link *link)
     return (fds[2].revents ? hear(link) : TPIER_OK) ?: keep_time(link, clock_now());
 }
 
-/* Tells the peer why the link has failed, or learns that. The reason becomes this thread's error.
- */
+/* Tells the peer why the link has failed, or learns why. That becomes this thread's error. */
 static tpier_status part(struct link *link)
 {
     const int64_t deadline = clock_now() + GOODBYE_WAIT;
@@ -216,7 +217,7 @@ static tpier_status part(struct link *link)
 
     if (link->peer_said_goodbye)
         return status;
-    if (!link->pump.fabric.failure) {
+    if (!link->pump.fabric.failure && !link->is_mute) {
         (void)!say(link, &(struct message){ MSG_GOODBYE, .goodbye = { cause.message } }, 0);
         return error_restore(&cause);
     }

@@ -1,5 +1,4 @@
-/* tpier-bridge: keys and channels between hosts. It uses libtpier through the public header alone.
- */
+/* tpier-bridge: keys and channels between hosts, through libtpier's public header alone. */
 #include "commands.h"
 #include "fabric.h"
 #include "flow.h"
@@ -68,13 +67,13 @@ static tpier_status run(struct settings *settings)
 
     if (sodium_init() < 0)
         return error_set(TPIER_ERR_SYSTEM, "cannot start libsodium");
+    fabric_setup();
 
     tpier_status status =
         settings_read_token(settings) ?: adopt(tpier_connection_open(&options, &connection));
     if (status)
         return status;
     settings_name_site(settings, tpier_connection_socket(connection));
-    fabric_setup();
     status = run_until_stopped(settings);
     tpier_connection_release(connection);
     return status;

@@ -262,6 +262,19 @@ static bool has_address(const struct ifaddrs *interface, const union address *ad
     return ((const struct sockaddr_in *)own)->sin_addr.s_addr == wanted;
 }
 
+static const struct ifaddrs *first_address(const struct ifaddrs *next, const char *name, int family)
+{
+    for (; next; next = next->ifa_next) {
+        const void *own = next->ifa_addr;
+
+        if (own && next->ifa_addr->sa_family == family && strcmp(next->ifa_name, name) == 0 &&
+            (family != AF_INET6 ||
+             !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)own)->sin6_addr)))
+            break;
+    }
+    return next;
+}
+
 tpier_status net_find_interface(int socket, struct interface *interface)
 {
     const union address address = own_address(socket);
@@ -273,14 +286,16 @@ tpier_status net_find_interface(int socket, struct interface *interface)
     const struct ifaddrs *found = all;
     while (found && !has_address(found, &address))
         found = found->ifa_next;
+    *interface = (struct interface){ .address = name_of(&address),
+                                     .is_ipv6 = address.any.sa_family == AF_INET6 };
     if (found) /* without the label of an alias, as in "eth0:1" */
         snprintf(interface->name, sizeof interface->name, "%.*s",
                  (int)strcspn(found->ifa_name, ":"), found->ifa_name);
-    interface->is_ipv6 = address.any.sa_family == AF_INET6;
+    interface->is_first = found == first_address(all, interface->name, address.any.sa_family);
 
     tpier_status status =
         found ? TPIER_OK
-              : error_set(TPIER_ERR_SYSTEM, "no network interface has %s", name_of(&address).text);
+              : error_set(TPIER_ERR_SYSTEM, "no network interface has %s", interface->address.text);
     freeifaddrs(all);
     return status;
 }

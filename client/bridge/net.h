@@ -39,10 +39,12 @@ MUST_USE tpier_status net_continue_handshake(int socket, struct handshake *hands
 struct label net_own_name(int socket);
 struct label net_peer_name(int socket);
 
-/* The network interface that has a connected socket's own address. */
+/* The network interface that has a socket's own address. */
 struct interface {
     char name[IF_NAMESIZE];
+    struct label address;
     bool is_ipv6;
+    bool is_first; /* of the interface's addresses of that family, leaving out link-local ones */
 };
 
 MUST_USE tpier_status net_find_interface(int socket, struct interface *interface);

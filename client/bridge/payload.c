@@ -112,8 +112,8 @@ static tpier_status send_staged(struct passage *passage, const tpier_tensor *vie
 {
     const tpier_tensor_info *info = tpier_tensor_describe(view);
     tpier_tensor *packed = NULL;
-    uint8_t *piece;
-    unsigned *open;
+    uint8_t *piece = NULL;
+    unsigned *open = NULL;
     tpier_status status = staging_take(passage->staging, passage->flow->pipe, &piece, &open);
 
     if (status)
@@ -141,8 +141,7 @@ static tpier_status send_contiguous(struct passage *passage, const tpier_tensor 
     return status;
 }
 
-/* Splits the outermost axis that it must, into runs of rows that fit a piece, or else single rows.
- */
+/* Splits the outermost axis that it must: into runs of rows that fit a piece, or single rows. */
 /* NOLINTNEXTLINE(misc-no-recursion): once for each axis */
 static tpier_status send_strided(struct passage *passage, const tpier_tensor *tensor, int axis)
 {

@@ -1,5 +1,6 @@
 /* A stranger costs a fixed slot for a few seconds. A peer that has proved itself gets a thread. */
 #include "commands.h"
+#include "fabric.h"
 #include "link.h"
 #include "log.h"
 #include "net.h"
@@ -163,11 +164,25 @@ static bool serve_once(struct server *server)
     return !fds[0].revents;
 }
 
+/* Says at once what every link would find. A wildcard address has no one interface to check. */
+static tpier_status start_listening(const char *address, int *listener)
+{
+    struct interface interface;
+    tpier_status status = net_listen(address, listener);
+
+    if (status || net_find_interface(*listener, &interface))
+        return status;
+    status = fabric_check_interface(&interface);
+    if (status)
+        fd_close(listener);
+    return status;
+}
+
 tpier_status run_server(const struct settings *settings, int stop_fd)
 {
     struct server *server = calloc(1, sizeof *server);
     tpier_status status =
-        server ? net_listen(settings->address, &server->listener) : error_no_memory();
+        server ? start_listening(settings->address, &server->listener) : error_no_memory();
 
     if (status) {
         free(server);

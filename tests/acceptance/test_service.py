@@ -53,6 +53,13 @@ def test_the_units_verify(units, scope, environment):
     assert verify(units, scope, environment).returncode != 0
 
 
+def test_the_bridge_comes_with_its_unit(installation, units):
+    if not (installation.bin / "tpier-bridge").exists():
+        pytest.skip("this build has no bridge, which needs UCX and libsodium")
+    unit = units / "system/tensorpier-bridge@.service"
+    assert f"ExecStart={installation.bin}/tpier-bridge " in unit.read_text()
+
+
 def test_the_system_service_is_confined(units, environment):
     service = units / "system/tensorpier@.service"
     words = ["security", "--offline=true", f"--threshold={MOST_EXPOSURE}", service]

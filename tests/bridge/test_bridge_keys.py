@@ -1,3 +1,4 @@
+import itertools
 import signal
 
 import numpy as np
@@ -179,7 +180,7 @@ def test_bridges_that_face_each_other_come_to_rest(a, b, two_way):
 
 def test_a_ring_of_three_comes_to_rest(rig, a, b):
     ring = [a, b, rig.host(0), a]
-    for source, sink in zip(ring, ring[1:], strict=False):
+    for source, sink in itertools.pairwise(ring):
         rig.carry(source, sink, "keys", "")
     version = a.pier.put("key", number(1))
     await_value(ring[2], "key", 1)

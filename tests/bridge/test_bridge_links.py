@@ -6,12 +6,14 @@ import re
 import socket
 import struct
 import subprocess
+import sys
 from hashlib import sha256
+from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import PATIENCE_S, wait_until
-from rig import BRIDGE
+from rig import BRIDGE, Bridge
 
 GREETING_SIZE, PROOF_SIZE = 40, 32
 INTRO, WISH, GO = 0x01, 0x02, 0x24
@@ -28,9 +30,9 @@ def frame(kind, body):
 @contextlib.contextmanager
 def calling(server):
     host, port = server.address.split(":")
-    with socket.create_connection((host, int(port)), PATIENCE_S) as line:
-        with line.makefile("rwb") as stream:
-            yield stream
+    line = socket.create_connection((host, int(port)), PATIENCE_S)
+    with line, line.makefile("rwb") as stream:
+        yield stream
 
 
 def say(stream, data):
@@ -129,16 +131,67 @@ def test_a_daemon_is_not_linked_with_itself(rig, a):
     assert "both ends of the link are one daemon" in client.log
 
 
-@pytest.mark.parametrize("network", ["namespaces"], indirect=True)
-def test_only_the_given_address_is_listened_on(rig, a, b):
-    def listeners(side):
-        return [row.split()[3] for row in rig.network.run(side, "ss -Hltn").splitlines()]
+def listeners(rig, side):
+    return [row.split()[3] for row in rig.network.run(side, "ss -Hltn").splitlines()]
 
+
+CALLER = """
+import hashlib, hmac, socket, sys
+host, port = sys.argv[1].rsplit(":", 1)
+line = socket.create_connection((host.strip("[]"), int(port))).makefile("rwb", 0)
+theirs = line.read(40)
+ours = theirs[:8] + bytes(32)
+line.write(ours)
+print(flush=True)
+key = hashlib.sha256(input().encode()).digest()
+line.write(hmac.digest(key, b"C" + ours + theirs, "sha256"))
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("network", ["namespaces"], indirect=True)
+@pytest.mark.parametrize("family", [4, 6])
+def test_only_the_given_address_is_listened_on(rig, a, b, family):
+    if family == 6:
+        if not Path("/proc/sys/net/ipv6").exists():
+            pytest.skip("this kernel has no IPv6")
+        for side in 0, 1:
+            rig.network.run(side, f"ip address add fd77::{side + 1}/64 dev wire nodad")
+        rig.network.addresses = ("[fd77::1]", "[fd77::2]")
     server = rig.serve(b)
-    assert listeners(1) == [server.address]
+
+    # UCX starts only after the proof, and this caller then leaves it waiting.
+    command = [*rig.network.enter(0), sys.executable, "-c", CALLER, server.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        assert caller.stdout.readline()
+        assert listeners(rig, 1) == [server.address]
+        say(caller.stdin, rig.token.read_bytes())
+        wait_until(lambda: len(listeners(rig, 1)) > 1)
+        assert {name.rsplit(":", 1)[0] for name in listeners(rig, 1)} == {rig.network.addresses[1]}
+
     rig.connect(a, server, "--push-keys", "")
     server.await_line("linked with")
-    assert (listeners(0), listeners(1)) == ([], [server.address])
+    assert (listeners(rig, 0), listeners(rig, 1)) == ([], [server.address])
+    a.pier.put("key", np.ones(100_000))
+    assert b.pier.get("key", PATIENCE_S).numpy().all()
+    assert "UCX:" not in server.log
+
+
+@pytest.mark.parametrize("network", ["namespaces"], indirect=True)
+def test_ucx_takes_another_address_only_with_leave(rig, a, b):
+    rig.network.run(1, "ip address add 10.77.0.9/24 dev wire")
+    complaint = "only the first address of interface wire, which 10.77.0.9:\\d+ is not"
+    with pytest.raises(AssertionError, match=complaint):
+        Bridge(b, "serve", "--listen", "10.77.0.9:0")
+
+    anywhere = Bridge(b, "serve", "--listen", "0.0.0.0:0")
+    client = rig.dial(a, anywhere.address.replace("0.0.0.0", "10.77.0.9"), "--push-keys", "")
+    client.await_line("is down")
+    assert re.search(f"the peer says: .*{complaint}", client.log.splitlines()[0])
+    client.stop()
+
+    rig.environment["UCX_NET_DEVICES"] = "wire"
+    rig.connect(a, Bridge(b, "serve", "--listen", "10.77.0.9:0"), "--push-keys", "")
 
 
 @pytest.mark.parametrize(
