@@ -18,11 +18,12 @@ struct sink {
     uint64_t next; /* the number of the first item that has not been dealt with */
     uint64_t acknowledged;
     tpier_sender *sender;
-    uint64_t losses; /* since the last end */
+    uint64_t losses;  /* since the last end */
+    uint64_t skipped; /* by the source, and yet to be added to those */
 
-    /* What a source had claimed when it was killed shows only as a gap in the channel's sequence.
-     */
-    uint64_t next_sequence; /* 0 before any record */
+    /* What a killed source had claimed, or has missed since, shows only as a gap in these. */
+    struct msg_mark place; /* of the next record, in the source's channel */
+    bool has_place;
     bool expects_gap;
 
     struct staging staging;
@@ -66,10 +67,19 @@ static void count_losses(struct flow *flow, uint64_t count, const char *how, con
         sink->losses = UINT64_MAX;
 }
 
+static void count_skipped(struct flow *flow)
+{
+    struct sink *sink = flow->state;
+
+    count_losses(flow, sink->skipped, "may have been lost", "the source says so");
+    sink->skipped = 0;
+}
+
 static void abandon_stream(struct flow *flow, const char *why)
 {
     struct sink *sink = flow->state;
 
+    count_skipped(flow);
     if (!sink->sender)
         return;
     error_describe("the stream from %s was cut short: %s", flow->peer.name.text, why);
@@ -86,11 +96,26 @@ static tpier_status handle_resume(struct flow *flow, uint64_t stream)
         abandon_stream(flow, "the bridge there has restarted");
         sink->stream = stream;
         sink->next = 0;
-        sink->expects_gap = sink->next_sequence;
+        sink->expects_gap = sink->has_place;
     }
     sink->acknowledged = sink->next;
     return pipe_write_message(flow->pipe,
                               &(struct message){ MSG_POSITION, .position = { known, sink->next } });
+}
+
+static void handle_mark(struct flow *flow, struct msg_mark mark)
+{
+    struct sink *sink = flow->state;
+
+    /* A daemon that has restarted may give a new channel an old id. */
+    const bool is_same =
+        mark.channel == sink->place.channel && mark.sequence >= sink->place.sequence;
+    if (sink->expects_gap)
+        count_losses(flow, mark.sequence - (is_same ? sink->place.sequence : 0), "lost",
+                     "the bridge there was away");
+    sink->place = mark;
+    sink->has_place = true;
+    sink->expects_gap = false;
 }
 
 static tpier_status reserve(struct flow *flow, const tpier_tensor_spec *specs, size_t count,
@@ -103,15 +128,48 @@ static tpier_status reserve(struct flow *flow, const tpier_tensor_spec *specs, s
                                       FIRST_PAUSE, tensors));
 }
 
-static bool could_ever_fit(struct flow *flow, const struct contents *contents)
+static uint64_t size_on(const struct contents *contents, DLDeviceType type, int32_t id)
 {
-    tpier_stats stats = { .size = sizeof stats };
-    uint64_t on_host = 0;
+    uint64_t size = 0;
 
     for (size_t i = 0; i < contents->n_tensors; i++)
-        on_host += contents->devices[i].device_type == kDLCPU ? contents->sizes[i] : 0;
-    return tpier_connection_stats(flow->connection, &stats) != TPIER_OK ||
-           on_host < stats.host_bytes_limit;
+        if (contents->devices[i].device_type == type && contents->devices[i].device_id == id)
+            size += contents->sizes[i];
+    return size;
+}
+
+struct fitting {
+    const struct contents *contents;
+    uint64_t on_gpus;
+    bool fits;
+};
+
+static bool try_gpu(const tpier_gpu_info *gpu, void *context)
+{
+    struct fitting *fitting = context;
+    const uint64_t size = size_on(fitting->contents, kDLCUDA, gpu->device_id);
+
+    fitting->on_gpus += size;
+    fitting->fits &= size <= gpu->bytes_limit;
+    return true;
+}
+
+/* Whether waiting for room could help. In doubt it could, since that loses nothing. */
+static bool could_ever_fit(struct flow *flow, const struct contents *contents)
+{
+    const uint64_t total = contents->total_size;
+    const uint64_t pinned = size_on(contents, kDLCUDAHost, 0);
+    struct fitting fitting = { contents, .fits = true };
+    tpier_stats stats = { .size = sizeof stats };
+
+    if (tpier_connection_stats(flow->connection, &stats))
+        return true;
+    if (size_on(contents, kDLCPU, 0) + pinned < total &&
+        tpier_connection_list_gpus(flow->connection, try_gpu, &fitting))
+        return true;
+    return fitting.fits && total - fitting.on_gpus - pinned < stats.host_bytes_limit &&
+           (flow->lacks_device || pinned <= stats.pinned_bytes_limit) &&
+           (!stats.client_bytes_limit || total < stats.client_bytes_limit);
 }
 
 /*
@@ -151,6 +209,7 @@ static tpier_status acknowledge(struct flow *flow)
 {
     struct sink *sink = flow->state;
 
+    count_skipped(flow);
     if (sink->acknowledged == sink->next)
         return TPIER_OK;
     sink->acknowledged = sink->next;
@@ -202,25 +261,14 @@ static tpier_status take_record(struct flow *flow, struct contents *contents, co
 
 static tpier_status handle_record(struct flow *flow, const struct msg_record *record)
 {
-    struct sink *sink = flow->state;
     struct contents contents;
     struct route route;
 
     if (!route_parse(record->route, &route) || !route_came_from(&route, flow->peer.site))
         return error_set(TPIER_ERR_PROTOCOL, "the peer sent a record with a false route");
 
-    /* A sequence that has fallen is that of a new channel. */
-    if (sink->expects_gap)
-        count_losses(flow,
-                     record->sequence -
-                         (record->sequence < sink->next_sequence ? 0 : sink->next_sequence),
-                     "lost", "the bridge there was away");
-    sink->expects_gap = false;
-    sink->next_sequence = record->sequence;
-
     tpier_status status =
         contents_decode(record->contents, &contents) ?: take_record(flow, &contents, record->route);
-    sink->next_sequence += !status;
     payload_release(&contents);
     contents_deinit(&contents);
     return status;
@@ -250,13 +298,19 @@ static tpier_status handle_item(struct flow *flow, const struct message *message
 
     if (number < sink->next || number == UINT64_MAX)
         return error_unexpected(message);
+    if (message->type == MSG_SKIP)
+        sink->skipped++;
+    else
+        count_skipped(flow);
     if (message->type == MSG_RECORD)
         status = handle_record(flow, &message->record);
     else if (message->type == MSG_END)
         status = handle_end(flow, message->end.failure);
-    if (!status)
-        sink->next = number + 1;
-    return status;
+    if (status)
+        return status;
+    sink->next = number + 1;
+    sink->place.sequence += message->type != MSG_END;
+    return TPIER_OK;
 }
 
 static tpier_status handle(struct flow *flow, const struct message *message)
@@ -268,8 +322,8 @@ static tpier_status handle(struct flow *flow, const struct message *message)
         return handle_item(flow, message, message->end.number);
     case MSG_SKIP:
         return handle_item(flow, message, message->skip.number);
-    case MSG_LOST:
-        count_losses(flow, message->lost.count, "may have been lost", "the source says so");
+    case MSG_MARK:
+        handle_mark(flow, message->mark);
         return TPIER_OK;
     default:
         return error_unexpected(message);

@@ -5,6 +5,9 @@
  * window ahead, which is the backpressure. After a cut link, the sink says where to resume. A sink
  * that has forgotten cannot, and what it may have delivered is then counted as lost rather than
  * repeated.
+ *
+ * The sink follows where each record lay in the channel, so that it can count what a killed source
+ * took with it. A MARK corrects it whenever it cannot tell by counting.
  */
 #include "log.h"
 #include "payload.h"
@@ -23,6 +26,7 @@ enum {
 
 /* A record, or the end of a stream. */
 struct item {
+    struct msg_mark place;
     tpier_record *record;
     char *failure; /* of an end, if it was not clean */
     bool is_void;  /* it was a record, and has been counted as lost */
@@ -37,7 +41,9 @@ struct source {
     uint64_t n_claimed;
     uint64_t n_sent; /* on this link */
     uint64_t n_acknowledged;
-    uint64_t unannounced_losses;
+    struct msg_mark place; /* of the next record in the channel */
+    struct msg_mark told;  /* the same, as the sink will have it once it has read all */
+    uint64_t n_requests;
     bool sink_has_parted; /* and delivered nothing but what it acknowledged */
 
     tpier_receiver *receiver;
@@ -64,11 +70,20 @@ static void item_clear(struct item *item)
     *item = (struct item){ 0 };
 }
 
-static void make_void(struct source *source, struct item *item)
+static void make_void(struct item *item)
 {
+    const struct msg_mark place = item->place;
+
     item_clear(item);
-    item->is_void = true;
-    source->unannounced_losses++;
+    *item = (struct item){ .place = place, .is_void = true };
+}
+
+static struct item *add_item(struct source *source)
+{
+    struct item *item = item_at(source, source->n_claimed++);
+
+    item->place = source->place;
+    return item;
 }
 
 static tpier_status open_receiver(struct flow *flow, uint32_t senders, tpier_receiver **receiver)
@@ -80,6 +95,23 @@ static tpier_status open_receiver(struct flow *flow, uint32_t senders, tpier_rec
         flow->connection, flow->name,
         TPIER_OPTIONS(tpier_receiver_options, .group = group, .expect_senders = senders),
         receiver));
+}
+
+/* The first name in a listing is the prefix itself. */
+static bool note_place(const tpier_channel_info *channel, void *place)
+{
+    *(struct msg_mark *)place = (struct msg_mark){ channel->id, channel->sent };
+    return false;
+}
+
+/* The place that this finds is the group's only if no record is waiting for it. */
+static tpier_status join_channel(struct flow *flow)
+{
+    struct source *source = flow->state;
+
+    return flow_connect(flow)
+               ?: open_receiver(flow, 1, &source->receiver)
+               ?: adopt(tpier_channel_list(flow->connection, flow->name, note_place, &source->place));
 }
 
 static void close_lookout(struct source *source)
@@ -99,19 +131,45 @@ static void leave_channel(struct flow *flow)
     flow_disconnect(flow);
 }
 
+/* No reply could come back. Letting go leaves it to the local groups, or else fails it at once. */
+static void decline_request(struct flow *flow, tpier_record *record)
+{
+    struct source *source = flow->state;
+    const uint64_t count = ++source->n_requests;
+
+    tpier_record_release(record);
+    if (!(count & (count - 1)))
+        log_warning("%s: requests are not forwarded: %" PRIu64 " so far", flow->title, count);
+}
+
 static void add_record(struct flow *flow, tpier_record *record)
 {
     struct source *source = flow->state;
+    const tpier_record_info *info = tpier_record_describe(record);
     struct route route;
 
-    route_parse(tpier_record_describe(record)->route, &route);
-    if (route_passed(&route, flow->peer.site)) {
+    source->place.sequence = info->sequence;
+    route_parse(info->route, &route);
+    if (info->is_request) {
+        decline_request(flow, record);
+    } else if (route_passed(&route, flow->peer.site)) {
         source->has_skipped = true;
         tpier_record_release(record);
     } else {
         source->has_forwarded = true;
-        item_at(source, source->n_claimed++)->record = record;
+        add_item(source)->record = record;
     }
+    source->place.sequence++;
+}
+
+static void add_damaged(struct flow *flow)
+{
+    struct source *source = flow->state;
+
+    flow_report_losses(flow, 1, "lost", error_message());
+    source->has_forwarded = true;
+    add_item(source)->is_void = true;
+    source->place.sequence++;
 }
 
 /*
@@ -126,7 +184,7 @@ static tpier_status add_end(struct source *source, const char *failure)
     if (is_news && failure && !(copy = strdup(failure)))
         return error_no_memory();
     if (is_news)
-        item_at(source, source->n_claimed++)->failure = copy;
+        add_item(source)->failure = copy;
     source->last_was_empty = !source->has_forwarded;
     source->has_forwarded = source->has_skipped = false;
     return TPIER_OK;
@@ -191,20 +249,18 @@ static tpier_status claim(struct flow *flow, int64_t timeout)
 {
     struct source *source = flow->state;
     tpier_record *record = NULL;
-    tpier_status status = source->receiver
-                              ? TPIER_OK
-                              : flow_connect(flow) ?: open_receiver(flow, 1, &source->receiver);
+    const bool joins = !source->receiver;
+    tpier_status status = joins ? join_channel(flow) : TPIER_OK;
 
     if (status) {
         leave_channel(flow);
         return status;
     }
-    status = receive(flow, timeout, &record);
+    status = receive(flow, joins ? 0 : timeout, &record);
     if (!status) {
         add_record(flow, record);
     } else if (status == TPIER_ERR_DAMAGED) {
-        flow_report_losses(flow, 1, "lost", error_message());
-        source->unannounced_losses++;
+        add_damaged(flow);
     } else if (status != TPIER_ERR_TIMEOUT && status != TPIER_ERR_INTERRUPTED) {
         return lose_channel(flow, status);
     }
@@ -221,13 +277,12 @@ static tpier_status send_record(struct flow *flow, uint64_t number, struct item 
     if (route_extend(&route, flow->settings->site) ||
         payload_describe(info, &source->contents, &item->size)) {
         flow_report_losses(flow, 1, "lost", error_message());
-        make_void(source, item);
-        source->n_sent = number;
+        make_void(item);
         return TPIER_OK;
     }
 
     const struct route_text text = route_format(&route);
-    const struct message message = { MSG_RECORD, .record = { number, info->sequence, text.text,
+    const struct message message = { MSG_RECORD, .record = { number, text.text,
                                                              buffer_span(&source->contents) } };
     tpier_status status = pipe_write_message(flow->pipe, &message)
                               ?: payload_send(flow, &source->staging, info, &item->open);
@@ -235,16 +290,33 @@ static tpier_status send_record(struct flow *flow, uint64_t number, struct item 
     return status;
 }
 
+static tpier_status tell_place(struct flow *flow, struct msg_mark place)
+{
+    struct source *source = flow->state;
+
+    if (place.channel == source->told.channel && place.sequence == source->told.sequence)
+        return TPIER_OK;
+    source->told = place;
+    return pipe_write_message(flow->pipe, &(struct message){ MSG_MARK, .mark = place });
+}
+
 static tpier_status send_item(struct flow *flow, uint64_t number)
 {
-    struct item *item = item_at(flow->state, number);
+    struct source *source = flow->state;
+    struct item *item = item_at(source, number);
+    tpier_status status = tell_place(flow, item->place);
 
+    if (status)
+        return status;
+    if (!item->record && !item->is_void)
+        return pipe_write_message(
+            flow->pipe, &(struct message){ MSG_END, .end = { number, item->failure ?: "" } });
+    source->told.sequence++;
     if (item->record)
-        return send_record(flow, number, item);
-    if (item->is_void)
-        return pipe_write_message(flow->pipe, &(struct message){ MSG_SKIP, .skip = { number } });
-    return pipe_write_message(flow->pipe,
-                              &(struct message){ MSG_END, .end = { number, item->failure ?: "" } });
+        status = send_record(flow, number, item);
+    if (!status && item->is_void)
+        status = pipe_write_message(flow->pipe, &(struct message){ MSG_SKIP, .skip = { number } });
+    return status;
 }
 
 static tpier_status acknowledge(struct flow *flow, uint64_t next, uint64_t most)
@@ -297,7 +369,7 @@ static void write_off(struct flow *flow)
         struct item *item = item_at(source, number);
 
         if (item->record && item->may_be_delivered) {
-            make_void(source, item);
+            make_void(item);
             count++;
         }
     }
@@ -327,6 +399,7 @@ static tpier_status resume(struct flow *flow)
     for (size_t i = 0; i < WINDOW; i++)
         source->items[i].may_be_delivered = false;
     source->n_sent = source->n_acknowledged;
+    source->told.sequence = UINT64_MAX;
     return status;
 }
 
@@ -347,16 +420,12 @@ static tpier_status step(struct flow *flow)
     const bool is_idle = claimed == source->n_acknowledged;
     tpier_status status = TPIER_OK;
 
-    if (source->unannounced_losses) {
-        status = pipe_write_message(
-            flow->pipe, &(struct message){ MSG_LOST, .lost = { source->unannounced_losses } });
-        source->unannounced_losses = 0;
-        return status;
-    }
     if (pipe_has_input(flow->pipe))
         return read_answer(flow);
     if (source->n_sent < claimed)
         return send_item(flow, source->n_sent++);
+    if (source->receiver && (status = tell_place(flow, source->place)))
+        return status;
     if (pipe_is_ending(flow->pipe))
         return is_idle ? error_set(TPIER_ERR_INTERRUPTED, "the link is ending") : read_answer(flow);
 

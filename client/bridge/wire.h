@@ -51,7 +51,7 @@ enum wish {
     M(0x31, POSITION,  position)       \
     M(0x32, RECORD,    record)         \
     M(0x33, END,       end)            \
-    M(0x34, LOST,      lost)           \
+    M(0x34, MARK,      mark)           \
     M(0x35, ACK,       ack)            \
     M(0x36, STALLED,   stalled)        \
     M(0x37, PARTING,   parting)        \
@@ -72,9 +72,9 @@ enum wish {
 #define FIELDS_DONE(F)
 #define FIELDS_RESUME(F)    F(U64, stream)
 #define FIELDS_POSITION(F)  F(U32, known) F(U64, next)
-#define FIELDS_RECORD(F)    F(U64, number) F(U64, sequence) F(TEXT, route) F(BYTES, contents)
+#define FIELDS_RECORD(F)    F(U64, number) F(TEXT, route) F(BYTES, contents)
 #define FIELDS_END(F)       F(U64, number) F(TEXT, failure)
-#define FIELDS_LOST(F)      F(U64, count)
+#define FIELDS_MARK(F)      F(U64, channel) F(U64, sequence)
 #define FIELDS_ACK(F)       F(U64, next)
 #define FIELDS_STALLED(F)   F(TEXT, reason)
 #define FIELDS_PARTING(F)

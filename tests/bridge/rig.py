@@ -119,6 +119,9 @@ class Bridge:
         wait_until(is_there)
         return re.search(pattern, self.log)
 
+    def count_losses(self):
+        return sum(map(int, re.findall(r"(\d+) records? (?:may have been )?lost", self.log)))
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -151,8 +154,8 @@ class Rig:
         path.write_text(text)
         return path
 
-    def host(self, side, limit="1G"):
-        return Host(self, side, "--host-limit", limit)
+    def host(self, side, limit="1G", *words):
+        return Host(self, side, "--host-limit", limit, *words)
 
     def serve(self, host, *words):
         return Bridge(host, "serve", "--listen", f"{self.network.addresses[host.side]}:0", *words)

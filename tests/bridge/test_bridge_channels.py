@@ -1,4 +1,4 @@
-import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -128,6 +128,76 @@ def test_a_full_store_stalls_a_channel_and_only_what_can_never_fit_is_lost(rig, 
             bridge.await_line("1 record lost: .*(full|limit)")
 
 
+@pytest.mark.parametrize("limit", ["client", "device", "pinned"])
+def test_a_record_past_any_limit_does_not_stall_its_channel(request, rig, a, limit):
+    device = "cpu" if limit == "client" else request.getfixturevalue("gpu")
+    device = "pinned" if limit == "pinned" else device
+    small = rig.host(1, "1G", f"--{limit}-limit", "8M")
+    _, sink = rig.carry(a, small, "channel", "stream")
+    with small.pier.receiver("stream") as rx:
+        script = f"""
+with pier.sender("stream") as tx:
+    tx.send(pier.zeros((16 << 20,), "uint8", device="{device}"))
+    tx.send(np.array([1]))
+"""
+        rig.run_python(a, script)
+        assert take(rx, 1) == [1]
+    assert sink.count_losses() == 1
+
+
+def test_a_request_is_left_to_local_groups_or_fails(rig, a, b):
+    source, _ = rig.carry(a, b, "channel", "stream")
+    with b.pier.receiver("stream") as far, a.pier.sender("stream") as tx:
+        with pytest.raises(tp.PeerDied, match="dropped"):
+            tx.request(np.array([1]), PATIENCE_S)
+        source.await_line("requests are not forwarded: 1 so far")
+
+        with a.pier.receiver("stream") as near, ThreadPoolExecutor(1) as pool:
+            asked = pool.submit(tx.request, np.array([2]), PATIENCE_S)
+            source.await_line("2 so far")
+            assert near.recv_record(PATIENCE_S).reply("answer")
+            assert asked.result() == "answer"
+        send(tx, [3])
+        tx.close()
+        assert take(far, 1) == [3]
+        assert isinstance(await_ending(far), tp.EndOfStream)
+
+
+@pytest.mark.parametrize("then", ["silence", "end", "new channel"])
+def test_what_a_dead_bridge_missed_is_counted_though_no_record_follows(rig, a, b, then):
+    def open_ends():
+        return a.pier.sender("stream"), a.pier.receiver("stream", keep_last=1)
+
+    source, sink = rig.carry(a, b, "channel", "stream")
+    with b.pier.receiver("stream", expect_senders=None) as rx:
+        tx, _local = open_ends()
+        tx.wait_for_groups(2, PATIENCE_S)
+        send(tx, [0])
+        assert take(rx, 1) == [0]
+        source.kill()
+        if then == "new channel":
+            a.pier.delete_channel("stream")
+            tx, _local = open_ends()
+        send(tx, range(5))
+        if then == "end":
+            tx.close()
+        source.start()
+        sink.await_line("5 records lost")
+    assert sink.count_losses() == 5
+
+
+def test_a_bridge_killed_before_its_first_delivery_is_counted_too(rig, a):
+    small = rig.host(1, "16M")
+    source, sink = rig.carry(a, small, "channel", "stream")
+    small.pier.put("ballast", np.zeros(12 * MIB, "uint8"))
+    with a.pier.sender("stream") as tx:
+        send(tx, [0], MIB)
+        sink.await_line("waiting for room")
+        source.kill()
+        source.start()
+        sink.await_line("1 record lost")
+
+
 @pytest.mark.parametrize("end", ["source", "sink"])
 @pytest.mark.parametrize("how", ["kill", "stop"])
 def test_a_restarted_bridge_repeats_nothing_and_counts_what_it_lost(rig, a, b, end, how):
@@ -148,7 +218,7 @@ def test_a_restarted_bridge_repeats_nothing_and_counts_what_it_lost(rig, a, b, e
         got += take(rx, 1)
 
     lost = count + 1 - len(got)
-    counted = sum(map(int, re.findall(r"(\d+) records? (?:may have been )?lost", sink.log)))
+    counted = sink.count_losses()
     assert got == sorted(set(got))
     assert lost <= counted <= 16 if how == "kill" else lost == counted == 0
     assert lost == counted or end == "sink"

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -162,9 +161,8 @@ def test_cameras(rig, a, b):
             sent[camera] += 1
         wait_until(lambda: check() or (has_all() and sum(detections) == sum(map(len, recorded))))
 
-    counted = sum(map(int, re.findall(r"(\d+) records? (?:may have been )?lost", sink.log)))
     assert all(got == sorted(set(got)) for got in recorded)
-    assert sum(sent) - sum(map(len, recorded)) <= counted <= 32
+    assert sum(sent) - sum(map(len, recorded)) <= sink.count_losses() <= 32
 
     for end in *senders, recorder, detector, source, sink:
         (getattr(end, "close", None) or end.stop)()
