@@ -54,10 +54,15 @@ engine_rig = declare_dependency(
   ),
   dependencies: [sim_framework, copy],
 )
-foreach name : ['batches', 'conversions', 'kernels', 'mutants']
+link_args = {
+  'overlap': '-Wl,--wrap=gpu_stream_upload,--wrap=gpu_stream_download,--wrap=gpu_stream_wait' +
+             ',--wrap=parcel_pack_source,--wrap=parcel_unpack',
+}
+foreach name : ['batches', 'conversions', 'kernels', 'mutants', 'overlap']
   test(
     'device_' + name,
-    executable('test_device_' + name, 'engine/test_@0@.c'.format(name), dependencies: engine_rig),
+    executable('test_device_' + name, 'engine/test_@0@.c'.format(name),
+               link_args: link_args.get(name, []), dependencies: engine_rig),
     depends: name == 'mutants' ? [cuda_sim, mutants] : cuda_sim,
     kwargs: sim_test,
   )
