@@ -1,5 +1,6 @@
 #include "client/lib/channel/loan.h"
 #include "client/lib/connection.h"
+#include "client/lib/openings.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -99,6 +100,7 @@ static tpier_status open_gpu_segment(const struct block *block)
     connection_lock(block->connection);
     bool first = !segment->writable_address;
     if (first) {
+        openings_add(segment->id, UINT64_C(1) << ordinal);
         segment->ordinal = ordinal;
         segment->writable_address = address;
     }
@@ -163,11 +165,15 @@ tpier_status block_ordinal(const struct block *block, int *ordinal)
 
 uint64_t block_gpu_mask(const struct block *block)
 {
-    if (block->pinned)
-        return segment_is_open(block->segment) ? EVERY_GPU : 0;
+    const struct segment *segment = block->segment;
+
     if (block->foreign_is_page_locked)
         return EVERY_GPU;
-    if (!block->on_gpu || (block->segment && !block->segment->writable_address))
+    if (!block_serves_gpus(block))
         return 0;
-    return UINT64_C(1) << (block->segment ? block->segment->ordinal : block->foreign_ordinal);
+    if (!segment)
+        return UINT64_C(1) << block->foreign_ordinal;
+    if (!segment_is_open(segment))
+        return openings_gpu_mask(segment->id, block->pinned);
+    return block->pinned ? EVERY_GPU : UINT64_C(1) << segment->ordinal;
 }

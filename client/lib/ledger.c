@@ -1,4 +1,5 @@
 #include "client/lib/connection.h"
+#include "client/lib/openings.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -100,6 +101,7 @@ void segment_close(tpier_connection *connection, struct segment *segment)
     const int ordinal = segment->ordinal;
     struct gpu *gpu;
 
+    openings_remove(segment->id);
     connection_unlock(connection);
     const bool closed = gpu_context(ordinal, &gpu) == TPIER_OK && gpu_memory_unimport(gpu, address);
     connection_lock(connection);

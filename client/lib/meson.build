@@ -5,7 +5,7 @@ tpier_whole = static_library(
   'job.c', 'keys.c', 'ledger.c', 'local_copy.c',
   'local_engine.c', 'terms.c', 'windows.c',
   'names.c', 'process.c', 'reaper.c', 'record.c', 'remote_copy.c', 'span.c', 'tensor.c', 'views.c',
-  'capture_guard.c', 'ipc.c', 'ordering.c', 'pinning.c', 'trust.c',
+  'capture_guard.c', 'ipc.c', 'openings.c', 'ordering.c', 'pinning.c', 'trust.c',
   'key_changes.c',
   'rejoin.c',
   'outgoing.c', 'channel/anchor.c', 'channel/request.c', 'channel/watch.c',

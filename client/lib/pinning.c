@@ -1,5 +1,6 @@
 #include "client/lib/arguments.h"
 #include "client/lib/connection.h"
+#include "client/lib/openings.h"
 #include "client/lib/tensor.h"
 
 #include <stdlib.h>
@@ -42,6 +43,8 @@ static tpier_status pin_mapping(tpier_connection *connection, struct segment *se
         gpu_host_register(gpu, mapping_of(segment, writable), segment->size, writable) == TPIER_OK;
     char *refusal = is_pinned ? NULL : strdup(error_message());
 
+    if (is_pinned)
+        openings_add(segment->id, 0);
     end_change(connection, pinning, is_pinned);
     pinning->gpu = gpu;
     pinning->refusal = refusal;
@@ -111,6 +114,7 @@ void segment_unpin(tpier_connection *connection, struct segment *segment)
 
         if (pinning->state != PINNING_DONE)
             continue;
+        openings_remove(segment->id);
         begin_change(connection, pinning);
         gpu_host_unregister(pinning->gpu, mapping_of(segment, writable));
         end_change(connection, pinning, false);

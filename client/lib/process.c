@@ -1,6 +1,7 @@
 #include "client/lib/process.h"
 
 #include "client/lib/channel/end.h"
+#include "client/lib/openings.h"
 
 #include <sys/socket.h>
 
@@ -122,6 +123,7 @@ static void in_child(void)
 {
     tpier_connection *connection;
 
+    openings_forget();
     LIST_FOREACH(connection, &connections, link) {
         take_over(connection);
         unlock_all(connection);

@@ -1,13 +1,15 @@
 """`stream=`. Each rule is tried as it is, and with the driver call that it relies on taken away."""
 
+import asyncio
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import standin
 import tensorpier as tp
-from harness import ON_REAL_GPU
+from harness import ON_REAL_GPU, PATIENCE_S
 from standin import Stream
 
 OLD = np.arange(6, dtype="int32").reshape(2, 3)
@@ -45,6 +47,10 @@ def readers(pier):
         sender.send(source, stream=stream)
         return receiver.recv()
 
+    def asend(source, stream):
+        asyncio.run(sender.asend(source, stream=stream))
+        return receiver.recv()
+
     def copy(source, stream):
         pier.copy(dst := pier.zeros((2, 3), "int32"), source, stream=stream)
         return dst
@@ -57,7 +63,7 @@ def readers(pier):
     def tensor(source, stream):
         return pier.tensor(source, stream=stream)
 
-    return [put, setdefault, send, copy, copy_many, tensor]
+    return [put, setdefault, send, asend, copy, copy_many, tensor]
 
 
 def tensor_readers(pier):
@@ -68,8 +74,30 @@ def tensor_readers(pier):
     ]
 
 
+def exchanging_readers(pier):
+    sender, receiver = pier.sender("exchanges"), pier.receiver("exchanges")
+    thread = ThreadPoolExecutor(1)
+
+    def take_request():
+        record = receiver.recv_record(PATIENCE_S)
+        record.reply(OLD)
+        return record.value
+
+    def request(source, stream):
+        taken = thread.submit(take_request)
+        sender.request(source, PATIENCE_S, stream=stream)
+        return taken.result()
+
+    def reply(source, stream):
+        answer = thread.submit(sender.request, OLD, PATIENCE_S)
+        receiver.recv_record(PATIENCE_S).reply(source, stream=stream)
+        return answer.result()
+
+    return [request, reply]
+
+
 def check_tensors(pier, gpu, busy, named, without):
-    for read in tensor_readers(pier):
+    for read in tensor_readers(pier) + exchanging_readers(pier):
         source = pier.tensor(OLD, gpu)
         address = source.data_ptr
         busy.stall(until_finish=bool(without))
@@ -158,6 +186,26 @@ def test_a_term_is_waited_for_as_a_source_is(pier, gpu, without):
         result = pier.tensor(zeros, shift=nest(term), stream=side)
         assert (result.numpy() == LATE).all() == (not without)
         side.finish()
+
+
+@with_and_without("cuCtxSynchronize")
+@pytest.mark.parametrize("target", ["cuda:0", "pinned"])
+def test_work_through_another_connections_address_is_waited_for(pier, gpu, target, without):
+    standin.take_away(without)
+    busy = Stream()
+    late = standin.Array(np.full(OLD.shape, LATE), busy)
+    copy = "cuMemcpyDtoHAsync" if target == "pinned" else "cuMemcpyDtoDAsync"
+    with tp.connect() as other:
+        tensor = other.tensor(OLD, target)
+        other.put("key", tensor)
+        address = tensor.data_ptr
+        with tp.capture_guard(), pytest.raises(tp.Unsupported, match="captures"):
+            pier.tensor(pier.get("key"), "cpu")
+
+        busy.stall(until_finish=bool(without))
+        busy.queue(copy, address, late.base, late.size)
+        assert (pier.tensor(pier.get("key"), "cpu").numpy() == LATE).all() == (not without)
+        busy.finish()
 
 
 @pytest.mark.parametrize("target", ["cuda:0", "pinned"])
