@@ -7,6 +7,9 @@ unit=tensorpier@alice
 export TPIER_SOCKET=/run/tensorpier/alice/socket
 cd /tmp
 
+# The serial port is a terminal, where every save would show its progress.
+exec 2> >(cat)
+
 explain() {
     echo "FAILED at line $1"
     journalctl --no-pager --lines=40
@@ -15,6 +18,8 @@ trap 'explain $LINENO' ERR
 
 passed() { echo "ok: $*"; }
 as() { runuser --user "$1" -- "${@:2}"; }
+stored() { property NFileDescriptorStore; }
+stores_under() { (($(stored) < $1)); }
 property() { systemctl show --value --property "$1" $unit.service; }
 refused() { ! "$@" 2>refusal && cat refusal; }
 
@@ -72,7 +77,7 @@ passed "the first client starts the hardened system service"
 as alice tpier put deleted small.npy
 as alice tpier rm deleted
 expected=$(snapshot alice)
-(($(property NFileDescriptorStore) >= 2))
+(($(stored) >= 2))
 systemctl restart $unit.service
 keys_are_intact
 passed "keys survive systemctl restart, and a deleted one stays away"
@@ -80,6 +85,33 @@ passed "keys survive systemctl restart, and a deleted one stays away"
 restart_by_signal KILL
 keys_are_intact
 passed "keys survive kill -9"
+
+systemctl daemon-reexec
+restart_by_signal KILL
+keys_are_intact
+passed "the store survives systemd's own re-execution"
+
+is_waiting() { (($(as alice tpier clients --json | grep -c '"open"') == 2)); }
+as alice tpier get late --wait 120 -o - >late.npy &
+waiter=$!
+eventually is_waiting
+restart_by_signal KILL
+as alice tpier put late small.npy
+wait $waiter
+cmp <(tail -c 1000 late.npy) <(tail -c 1000 small.npy)
+as alice tpier rm late
+passed "a client waits through kill -9"
+
+before=$(stored)
+as alice tpier put pinned small.npy --device pinned
+(($(stored) > before))
+as alice tpier rm pinned
+eventually stores_under $((before + 1))
+passed "a segment that is freed leaves the store"
+
+as alice tpier doctor | tee diagnosis
+grep -q "pid $(property MainPID), of user alice" diagnosis
+passed "tpier doctor finds the daemon behind systemd's socket"
 
 pid=$(property MainPID)
 sleep 25
@@ -111,7 +143,7 @@ passed "tpier stop drops the keys"
 
 as alice tpier put small small.npy
 systemctl stop $unit.service
-[ "$(property NFileDescriptorStore)" = 0 ]
+[ "$(stored)" = 0 ]
 passed "systemctl stop frees the store"
 
 unset TPIER_SOCKET
