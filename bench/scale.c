@@ -167,6 +167,13 @@ static void measure_requests(const struct daemon *loaded, const struct daemon *e
     verdict(ratio <= 1.5, "1.5x at most");
     compare("get of a random key", get, &any, &base, 500, &ratio);
     verdict(ratio <= 1.5, "1.5x at most");
+
+    /* Waking another core can take so long that it hides the daemon's work. */
+    run_on_cpu(0, 1);
+    compare("the same, on the daemon's core", get, &any, &base, 500, &ratio);
+    verdict(ratio <= 1.5, "1.5x at most");
+    run_on_cpu(0, 0);
+
     compare("alloc and put of a random key", put, &any, &base, 200, &ratio);
     putchar('\n');
     compare("stats", read_stats, &any, &base, 200, &ratio);
