@@ -18,6 +18,9 @@ TREE_DEFINE(channel_tree, channel, by_name, compare_channels)
 
 static void channel_free(struct channel *channel)
 {
+    /* A daemon that stops abandons its ends, and their groups never leave. */
+    for (unsigned i = 0; i < LIMIT_CHANNEL_GROUPS; i++)
+        free(channel->groups[i].name);
     leases_deinit(&channel->leases);
     ring_file_close(&channel->file);
     LIST_REMOVE(channel, link);
