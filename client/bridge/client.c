@@ -61,7 +61,9 @@ tpier_status run_client(const struct settings *settings, int stop_fd)
                         settings->address, error_message());
         reported.status = TPIER_OK;
         error_save(&reported, status);
-        if (clock_now() - proved_at > pause)
+
+        /* A link that fails as soon as it is up, as for want of a daemon, must back off too. */
+        if (clock_now() - proved_at > MAX(pause, SECOND))
             pause = FIRST_PAUSE;
         if (pause_for(pause, stop_fd) == TPIER_ERR_INTERRUPTED)
             return TPIER_OK;
