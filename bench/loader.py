@@ -1,6 +1,8 @@
 """tensorpier.torch.DataLoader against PyTorch's. Exits with status 1 if a target is missed."""
 
 import argparse
+import dataclasses
+import itertools
 import os
 import statistics
 import subprocess
@@ -19,8 +21,8 @@ from tensorpier.torch import DataLoader
 
 WORKERS = 2
 BATCH_SIZE = 64
-IMAGE = torch.rand(3, 224, 224)
-SMALL_TENSORS = {f"field{number}": torch.rand(8) for number in range(16)}
+LEAST_BURST_SECONDS = 0.5
+SAMPLES = 256  # so many images do not fit a cache
 
 CRAMPED = [
     *("unshare", "--map-root-user", "--mount", "sh", "-c"),
@@ -29,33 +31,59 @@ CRAMPED = [
 ]
 
 
-def make_loader(kind: Any, sample: object, batches: int, batch_size: int = BATCH_SIZE) -> Any:
-    dataset = [sample] * (batch_size * batches)
-    return kind(
-        dataset,
-        batch_size,
-        num_workers=WORKERS,
-        persistent_workers=True,
-        multiprocessing_context="fork",
-    )
+@dataclasses.dataclass
+class Row:
+    title: str
+    samples: list[Any]
+    batches: int
+    target: int | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def make_loader(self, kind: Any) -> Any:
+        dataset = list(itertools.islice(itertools.cycle(self.samples), BATCH_SIZE * self.batches))
+        options = {"persistent_workers": True, "multiprocessing_context": "fork"} | self.options
+        return kind(dataset, BATCH_SIZE, num_workers=WORKERS, **options)
 
 
-def epoch_rate(loader: Any) -> float:
+def make_rows() -> list[Row]:
+    images = list(torch.rand(SAMPLES, 3, 224, 224))
+    dicts = [{f"field{n}": torch.rand(8, 8) for n in range(16)} for _ in range(SAMPLES)]
+    arrays = [{name: tensor.numpy() for name, tensor in each.items()} for each in dicts]
+    anew = {"persistent_workers": False}
+    return [
+        Row("64x3x224x224 float32", images, 40, 4),
+        Row("  with new workers each epoch", images, 40, options=anew),
+        Row("  with collate_fn=torch.stack", images, 20, options={"collate_fn": torch.stack}),
+        Row("A dict of 16 small tensors", dicts, 200, 10),
+        Row("  with new workers each epoch", dicts, 200, options=anew),
+        Row("  as NumPy arrays", arrays, 200),
+    ]
+
+
+def run_epoch(loader: Any) -> None:
+    """The trainer reads one value a page."""
+    for batch in loader:
+        for tensor in batch.values() if isinstance(batch, dict) else [batch]:
+            memoryview(tensor.numpy()).cast("B")[::4096].tobytes()
+
+
+def burst_rate(loader: Any) -> float:
     start = time.perf_counter()
-    for _ in loader:
-        pass
-    return len(loader) / (time.perf_counter() - start)
+    batches = 0
+    while (elapsed := time.perf_counter() - start) < LEAST_BURST_SECONDS:
+        run_epoch(loader)
+        batches += len(loader)
+    return batches / elapsed
 
 
-def race(title: str, target: int, rounds: int, *dataset: Any) -> bool:
-    """Times alternating epochs. The first starts the workers, and does not count."""
-    loaders = [make_loader(kind, *dataset) for kind in (DataLoader, torch.utils.data.DataLoader)]
-    rates = [[epoch_rate(loader) for loader in loaders] for _ in range(1 + rounds)]
+def race(row: Row, rounds: int) -> bool:
+    """Times alternating bursts of whole epochs. The first only warms up."""
+    loaders = [row.make_loader(kind) for kind in (DataLoader, torch.utils.data.DataLoader)]
+    rates = [[burst_rate(loader) for loader in loaders] for _ in range(1 + rounds)]
     ours, theirs = (statistics.median(side) for side in zip(*rates[1:], strict=True))
-    met = ours >= target * theirs
-    print(f"{title}, {WORKERS} workers")
-    print(f"  tensorpier {ours:10.1f} batches/s\n  PyTorch    {theirs:10.1f} batches/s")
-    print(f"  {'met' if met else 'MISSED'}: at least {target}x, at {ours / theirs:.2f}x")
+    met = ours >= (row.target or 0) * theirs
+    verdict = f"  {'met' if met else 'MISSED'}: at least {row.target}x" if row.target else ""
+    print(f"{row.title:<32}{ours:11.1f}{theirs:9.1f}{ours / theirs:7.1f}x{verdict}", flush=True)
     return met
 
 
@@ -71,10 +99,10 @@ def footprint(pier: tp.Pier) -> tuple[float, float, int]:
 
 
 def stays_flat(pier: tp.Pier, rounds: int) -> bool:
-    loader = make_loader(DataLoader, IMAGE, 40)
+    loader = make_rows()[0].make_loader(DataLoader)
     samples = []
     for _ in range(2 * rounds):
-        epoch_rate(loader)
+        run_epoch(loader)
         samples.append(footprint(pier))
 
     # How many slots are ever in use at once depends on scheduling, so one more is no growth.
@@ -105,15 +133,14 @@ def main() -> int:
     parser.add_argument("--flat", action="store_true", help="only check that memory stays flat")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*fork")
+    torch.set_num_threads(1)
 
     with own_daemon() as pier:
         os.environ["TPIER_SOCKET"] = pier.socket
         if options.flat:
             return 0 if stays_flat(pier, options.rounds) else 1
-        verdicts = [
-            race("64x3x224x224 float32", 4, options.rounds, IMAGE, 40),
-            race("A dict of 16 small tensors", 10, options.rounds, SMALL_TENSORS, 150, 8),
-        ]
+        print(f"{f'Batches a second, {WORKERS} workers':<32} tensorpier  PyTorch")
+        verdicts = [race(row, options.rounds) for row in make_rows()]
     return 0 if all([*verdicts, run_cramped(options.rounds)]) else 1
 
 

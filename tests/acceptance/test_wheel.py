@@ -28,15 +28,15 @@ def test_the_wheel_holds_the_package_and_two_programs(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
+    root = SOURCE_DIR / "client/python"
     sources = {
-        f"tensorpier/{path.name}"
-        for path in (SOURCE_DIR / "client/python/tensorpier").glob("*.py*")
+        str(path.relative_to(root)) for end in ("py", "pyi") for path in root.rglob(f"*.{end}")
     }
     sources |= {"tensorpier/py.typed", "tensorpier/tpier_mdspan.hpp"}
     binaries = sorted(set(names) - sources)
 
     assert "-abi3-" in wheel.name
-    assert {*sources, "tensorpier/_core.pyi"} <= set(names)
+    assert {*sources, "tensorpier/_core.pyi", "tensorpier/torch/__init__.py"} <= set(names)
     assert [name.rpartition("/")[2] for name in binaries] == ["tpier", "tpierd", "_core.abi3.so"]
     for name in binaries:
         dynamic = subprocess.check_output(["readelf", "--dynamic", tmp_path / name], text=True)

@@ -5,6 +5,8 @@ import inspect
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 from unittest import mock
@@ -13,7 +15,7 @@ import loading
 import numpy as np
 import pytest
 import tensorpier as tp
-from harness import wait_until
+from harness import PATIENCE_S, TPIER, TPIERD, Daemon, wait_until
 from isolation import run_python
 from loading import FORK, Batched, Box, Made, Stream, assert_same, image, torch
 from tensorpier.torch import DataLoader
@@ -67,7 +69,23 @@ def odd_objects(samples):
     )
 
 
+def arrays(index):
+    values = np.arange(24).reshape(2, 3, 4) + index
+    return {
+        "dtypes": [values.astype(code) for code in "?bBHiqefdFD"],
+        "strided": (values.T, values[:, ::2]),
+        "scalar": np.array(index),
+        "empty": values[:0],
+        "mixed dtypes": values.astype("f8" if index % 3 == 0 else "i2"),
+        "narrowed": values.astype("f4" if index % 3 == 0 else "f8"),
+        "channels last": torch.tensor(values).permute(2, 0, 1),
+        "mixed types": torch.tensor(values) if index % 3 else values,
+        "large together": np.full(8000, index),
+    }
+
+
 CASES = {
+    "arrays": (Made(arrays, 5), dict),
     "sequential": (Made(), dict),
     "shuffled": (Made(), lambda: dict(shuffle=True, drop_last=True)),
     "generator": (Made(), lambda: dict(shuffle=True, generator=torch.Generator().manual_seed(3))),
@@ -142,8 +160,9 @@ def test_importing_tensorpier_does_not_import_torch():
     run_python("import sys, tensorpier; assert 'torch' not in sys.modules")
 
 
-def test_the_trainer_gets_the_very_memory_that_was_collated_into():
-    for batch, place in forking(Made(), batch_size=2, collate_fn=loading.collate_and_locate):
+@pytest.mark.parametrize("make", [image, lambda index: np.full(8000, index)])
+def test_the_trainer_gets_the_very_memory_that_was_collated_into(make):
+    for batch, place in forking(Made(make, 8), batch_size=2, collate_fn=loading.collate_and_locate):
         assert loading.is_in_store(batch)
         assert loading.place_of(batch) == place
 
@@ -155,6 +174,13 @@ def test_the_order_of_strides_and_the_identity_of_tensors_are_kept():
     first, second = next(iter(forking(Made(), batch_size=2, collate_fn=collate)))
     assert first is second
     assert first.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_batch_of_more_tensors_than_a_process_has_descriptors():
+    dataset = Made(lambda index: torch.full((16384 + index,), float(index)), 1100)
+    (batch,) = forking(dataset, batch_size=1100, collate_fn=list, num_workers=1)
+    assert_same(batch, list(map(dataset.make, range(1100))))
+    assert len(os.listdir("/proc/self/fd")) < 256
 
 
 def test_kept_batches_are_writable_and_outlast_their_loader(pier):
@@ -264,6 +290,8 @@ def test_an_exception_arrives_with_its_traceback_and_the_epoch_goes_on():
         (dict(worker_init_fn=lambda worker: 1 / 0), ZeroDivisionError, "<lambda>"),
         (dict(collate_fn=lambda samples: threading.Lock()), TypeError, "cannot pickle"),
         (dict(dataset=Made(lambda i: torch.ones(20000 + i))), RuntimeError, "equal size"),
+        (dict(dataset=Made(lambda i: np.ones(3 + i))), RuntimeError, "equal size"),
+        (dict(dataset=Made(lambda i: np.array(["text"]))), TypeError, "found <U4"),
         (dict(dataset=Made(lambda i: torch.eye(2).to_sparse())), RuntimeError, "sparse tensors"),
         (dict(dataset=Made(lambda i: torch.ones(1).expand(1 << 29))), tp.OutOfMemory, "limit"),
     ],
@@ -271,6 +299,52 @@ def test_an_exception_arrives_with_its_traceback_and_the_epoch_goes_on():
 def test_other_failures_of_a_worker(options, kind, words):
     with pytest.raises(kind, match=words):
         next(iter(forking(**{"dataset": Made(), "batch_size": 2} | options)))
+
+
+@pytest.fixture
+def small_store(runtime_dir):
+    """It has room for 7 of these samples."""
+    socket = runtime_dir / "small"
+    with Daemon(socket, os.environ, "--host-limit=16M"):
+        os.environ["TPIER_SOCKET"] = str(socket)
+        yield Made(lambda index: torch.full((1 << 19,), float(index)), 24)
+
+
+def test_workers_wait_for_room_in_the_store(small_store):
+    loader = forking(small_store, num_workers=1, prefetch_factor=20)
+    assert [int(batch.min()) for batch in loader] == list(range(24))
+
+
+def test_keeping_more_than_the_store_holds_is_an_error(small_store, capfd):
+    with pytest.raises(tp.OutOfMemory, match=r"limit|full"):
+        list(forking(small_store))
+    gc.collect()
+    assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.killpg(0, signal.SIGINT); list(batches)"])
+def test_a_program_starts_its_own_daemon_and_may_end_in_mid_epoch(ending):
+    program = f"""
+import os, signal, contextlib, tensorpier.torch
+signal.signal(signal.SIGINT, signal.default_int_handler)
+loader = tensorpier.torch.DataLoader(range(9999), num_workers=2, persistent_workers=True)
+batches = iter(loader)
+print(int(next(batches)), int(next(batches)), flush=True)
+with contextlib.suppress(KeyboardInterrupt):
+    {ending}
+"""
+    del os.environ["TPIER_SOCKET"]
+    os.environ["TPIER_DAEMON"] = str(TPIERD)
+    command = [sys.executable, "-W", "ignore", "-c", program]
+    try:
+        result = subprocess.run(
+            command, capture_output=True, timeout=PATIENCE_S, start_new_session=True
+        )
+        assert (result.returncode, result.stdout, result.stderr) == (0, b"0 1\n", b"")
+        with tp.connect(start=False) as started:
+            wait_until(lambda: loading.is_empty(started))
+    finally:
+        subprocess.run([TPIER, "stop"], check=False)
 
 
 def test_timeout():

@@ -59,6 +59,8 @@ def test_publish_stores_ties_once_and_takes_the_options_of_put(pier, trained):
     assert pier.get_record("model")[1:] == (version, {"step": "7"})
     with pytest.raises(tp.Conflict):
         publish(pier, "model", trained, if_version=first.version)
+    with pytest.raises(tp.WrongType, match="no state_dict"):
+        publish(pier, "model", trained.state_dict())
 
 
 def test_publish_snapshots_even_a_module_that_lies_in_the_store(pier):
@@ -126,6 +128,26 @@ def test_one_name_of_a_tie_is_enough(pier, trained, load):
     assert_same(values_of(model), values_of(trained))
 
 
+MODULES = {
+    "recurrent": lambda: nn.LSTM(128, 128),
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(128, 128)),
+    "hooked": lambda: nn.utils.spectral_norm(nn.Linear(128, 128)),
+    "repeated": lambda: nn.Sequential(*[nn.Linear(128, 128)] * 2),
+    "transformer": lambda: nn.TransformerEncoderLayer(128, 4),
+    "stateless": nn.ReLU,
+}
+
+
+@pytest.mark.parametrize("load", [bind, refresh])
+@pytest.mark.parametrize("kind", MODULES)
+def test_modules_that_keep_their_weights_in_other_ways(pier, kind, load):
+    source, model = MODULES[kind]().eval(), MODULES[kind]().eval()
+    publish(pier, "model", source)
+    load(model, pier.get("model"))
+    inputs = torch.rand(3, 128)
+    assert_same(model(inputs), source(inputs))
+
+
 @pytest.mark.parametrize("load", [bind, refresh])
 def test_extra_state(pier, load):
     source, model = Counting(2, 2), Counting(2, 2)
@@ -145,6 +167,7 @@ def test_weights_that_do_not_fit_change_nothing(pier, trained, load):
         (weights | {"tail": weights["head.bias"]}, "'tail' is not in the module"),
         (weights | {"head.bias": pier.zeros(1)}, "'head.bias' has the shape"),
         (weights | {"head.bias": 3}, "not a tensorpier.Tensor"),
+        (before, "is a torch.Tensor"),
         ([], "not list"),
     ]:
         with pytest.raises(tp.Error, match=words):

@@ -1,7 +1,7 @@
 """examples/weights_trainer.py and weights_server.py, scaled down."""
 
 import contextlib
-import multiprocessing
+import itertools
 import os
 import runpy
 import signal
@@ -11,10 +11,10 @@ import sys
 import pytest
 import tensorpier as tp
 from harness import PATIENCE_S, SOURCE_DIR, wait_until
-from loading import torch
+from loading import forked
+from tensorpier.torch import publish
 
 SERVER = SOURCE_DIR / "examples/weights_server.py"
-FORK = multiprocessing.get_context("fork")
 
 follow = runpy.run_path(str(SERVER))["follow"]
 trainer = runpy.run_path(str(SOURCE_DIR / "examples/weights_trainer.py"))
@@ -25,8 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 @contextlib.contextmanager
 def running(target, *arguments, status=0):
-    process = FORK.Process(target=target, args=arguments)
-    process.start()
+    process = forked(target, *arguments)
     try:
         yield
         process.join(3 * PATIENCE_S)
@@ -35,29 +34,34 @@ def running(target, *arguments, status=0):
         process.kill()
 
 
-def check_until(last_step, half):
-    torch.set_num_threads(1)
-    for step, shards in follow(tp.connect(), half):
+def check(half, count):
+    """Gives the last of so many steps."""
+    for step, shards in itertools.islice(follow(tp.connect(), half), count):
+        assert len(shards) == 290
         assert all((shard.torch() == (-1) ** half * (step % 256)).all() for shard in shards)
-        if step == last_step:
-            return
+    return step
 
 
 def test_no_server_sees_two_versions_mixed(pier):
-    with running(check_until, 39, 0), running(check_until, 39, 1):
-        train(make_model(2), 40, 0)
-    assert len(pier.get("weights")) == 290
+    """The trainer never pauses, and goes on until both have checked 20 versions."""
+    publisher = forked(train, make_model(2), 1 << 30, 0)
+    try:
+        with running(check, 0, 20), running(check, 1, 20):
+            pass
+    finally:
+        publisher.kill()
+        publisher.join()
 
 
 def test_memory_is_flat_over_1000_versions(pier):
-    """With one server in step, the store holds one version and its half, whatever the step."""
-    model = make_model(2)[:4]
-    server = follow(pier, 0)
+    """Both servers load every version."""
+    model = make_model(64)[:4]
+    servers = [follow(pier, half) for half in range(2)]
     samples = []
-    for _ in range(10):
-        train(model, 100, 0)
-        assert next(server)[0] == 99
-        wait_until(lambda: pier.stats()["clients"] == 1)
+    for first in range(0, 1000, 100):
+        for step in range(first, first + 100):
+            publish(pier, "weights", model, meta={"step": str(step)})
+            assert [next(server)[0] for server in servers] == [step, step]
         stats = pier.stats()
         files = len(os.listdir(f"/proc/{stats['pid']}/fd"))
         samples.append((stats["host_bytes_used"], stats["host_bytes_resident"], files))
@@ -86,8 +90,7 @@ def test_a_kill_during_a_write_leaves_the_old_version(pier):
         pass
     wait_until(lambda: pier.stats()["host_bytes_used"] <= used)
     assert pier.get_record("weights").version == version
-    with running(check_until, 3, 0):
-        pass
+    assert check(0, 1) == 3
 
 
 def test_a_restarted_server_needs_no_new_version_and_no_trainer(pier):

@@ -15,7 +15,6 @@ from typing import Any
 
 from tensorpier._errors import Error
 from tensorpier._inputs import source_view
-from tensorpier._names import is_from
 from tensorpier._tensor import Tensor
 
 _PICKLE = "pickle"
@@ -48,6 +47,7 @@ class _Packer(pickle.Pickler):
         super().__init__(file, 5, buffer_callback=_is_in_band)
         self.leaves: dict[str, Any] = {}
         self._least_bytes = least_bytes
+        self._torch_tensor = getattr(sys.modules.get("torch"), "Tensor", ())
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
@@ -55,7 +55,7 @@ class _Packer(pickle.Pickler):
             return _same, (self._take(item),)
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             return self._reduce_array(item)
-        if is_from(item, "torch", "Tensor"):
+        if isinstance(item, self._torch_tensor):
             return self._reduce_torch(item)
 
         # PyTorch's own sharing would need the producer to outlive the item.

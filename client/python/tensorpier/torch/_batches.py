@@ -1,11 +1,12 @@
 """Batches as records: collating one in a channel's memory, and sending it."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate_numpy_array_fn, default_collate_fn_map
 
 from tensorpier import _objects
 from tensorpier._channels import Sender
@@ -43,6 +44,36 @@ def collate_into(sender: Sender, device: str) -> None:
             return original(samples, **options)  # which explains why not
         if not first.is_cpu or first.is_quantized:
             return torch.stack(samples)
+
+        # With `out`, every sample is checked for overlap. But it settles the dtype and the strides.
+        if first.nbytes * len(samples) < _LEAST_SHARED_BYTES:
+            batch = torch.stack(samples)
+            if batch.dtype is first.dtype and batch.is_contiguous():
+                return batch
         return torch.stack(samples, out=empty((len(samples), *first.shape), first.dtype))
 
+    def stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any) -> Any:
+        """PyTorch would make a tensor of each, which for small ones is most of the work."""
+        if collate_fn_map.get(torch.Tensor) is not stack or not _are_alike(samples, numpy.ndarray):
+            return collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
+        first = samples[0]
+        batch = empty((len(samples), *first.shape), torch.as_tensor(first).dtype)
+        numpy.concatenate(samples, out=batch.numpy().reshape(-1, *first.shape[1:]))
+        return batch
+
     default_collate_fn_map[torch.Tensor] = stack
+    numpy: Any = sys.modules.get("numpy")
+    if numpy and default_collate_fn_map.get(numpy.ndarray) is collate_numpy_array_fn:
+        default_collate_fn_map[numpy.ndarray] = stack_arrays
+
+
+def _are_alike(samples: Sequence[Any], kind: type) -> bool:
+    """Whether they are all small arrays of numbers, with one dtype and shape."""
+    first = samples[0]
+    return bool(
+        {*map(type, samples)} == {kind}
+        and first.ndim
+        and 0 < first.nbytes < _LEAST_SHARED_BYTES
+        and first.dtype.kind in "biufc"
+        and len({(each.dtype, each.shape) for each in samples}) == 1
+    )

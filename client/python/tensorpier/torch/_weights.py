@@ -24,6 +24,8 @@ def publish(pier: Pier, key: str, module: torch.nn.Module, **options: Any) -> in
 
     Tied weights are stored once.
     """
+    if not hasattr(module, "state_dict"):
+        raise WrongType(f"a {type(module).__name__} has no state_dict; put() takes any value")
     return pier.put(key, module.state_dict(), **{"copy": True, **options})
 
 
@@ -106,7 +108,8 @@ def _match(state: dict[str, Any], weights: Weights, strict: bool) -> dict[str, A
             continue
         source = sources[name]
         if not isinstance(source, Tensor):
-            raise WrongType(f"{name!r} is a {type(source).__name__}, and not a tensorpier.Tensor")
+            kind = "torch.Tensor" if isinstance(source, torch.Tensor) else type(source).__name__
+            raise WrongType(f"{name!r} is a {kind}, and not a tensorpier.Tensor")
         is_extra = name.rpartition(".")[2] == "_extra_state"
         if not is_extra and not torch.nn.parameter.is_lazy(own) and source.shape != own.shape:
             raise InvalidArgument(
