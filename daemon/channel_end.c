@@ -197,6 +197,7 @@ static tpier_status add_anchor(struct peer *holder, struct channel *channel, int
     channel->anchors++;
     channel->had_receiver = true;
     holder->new_socket = pair[0];
+    peer_set_state(holder, PEER_ANCHOR);
     peer_mark_dirty(holder);
     *socket = pair[1];
     return TPIER_OK;

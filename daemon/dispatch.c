@@ -263,6 +263,8 @@ static tpier_status check_header(const struct peer *peer, const struct frame_hea
 {
     if (peer->state == PEER_NEW && (header->type != MSG_HELLO || header->size > PROTO_MAX_HELLO))
         return error_set(TPIER_ERR_PROTOCOL, "malformed frame: the first message must be HELLO");
+    if (peer->state == PEER_ANCHOR)
+        return error_set(TPIER_ERR_PROTOCOL, "an anchor takes no messages");
     return frame_check_size(header->size);
 }
 

@@ -88,7 +88,8 @@ tpier_status inspect_clients(struct core *core, struct peer *peer, const struct 
 
     /* The list is newest first, so its ids fall. */
     LIST_FOREACH(client, &core->peers.all, link) {
-        if (client->state == PEER_NEW || (asked->from && client->id > asked->from))
+        if (client->state == PEER_NEW || client->state == PEER_ANCHOR ||
+            (asked->from && client->id > asked->from))
             continue;
         if (page_is_full(&page)) {
             reply.client_page.next = client->id;

@@ -14,6 +14,7 @@
 enum peer_state {
     PEER_NEW,    /* must say HELLO */
     PEER_FORKED, /* must say RESUME */
+    PEER_ANCHOR, /* must say nothing: it only keeps a channel */
     PEER_READY,
     PEER_CLOSED,  /* may only let go of what it holds */
     PEER_CUT_OFF, /* is neither heard nor answered */

@@ -78,7 +78,7 @@ foreach name : [
   'random_copies', 'copy_cases', 'kill', 'bad_frames', 'dlpack', 'fork', 'gpu', 'keys', 'lifecycle',
   'memory', 'views', 'copy_many', 'copy_frames', 'jobs', 'channels', 'channel_lifetimes',
   'channel_kills', 'channel_scribbles', 'channel_threads', 'channel_costs', 'channel_gpu',
-  'inspection',
+  'requests', 'anchors', 'channel_polling', 'inspection',
   'gpu_lifetimes', 'pinned', 'several_gpus',
   'restart', 'restart_gpu', 'restart_kills', 'journal', 'reconnect',
   'access', 'budgets', 'eviction', 'key_changes',

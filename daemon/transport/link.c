@@ -199,7 +199,9 @@ static void adopt(struct links *links, struct peer *child)
     child->new_socket = -1;
     if (!status)
         return;
-    peer_cut_off(child, error_prefix(status, "its forked child's blocks stay held for good"));
+    peer_cut_off(child, error_prefix(status, child->state == PEER_ANCHOR
+                                                 ? "its anchor keeps nothing"
+                                                 : "its forked child's blocks stay held for good"));
     if (holds_inherit(&child->peers->abandoned, &child->holds) == TPIER_OK)
         peer_free(child);
 }
@@ -213,7 +215,7 @@ void links_flush(struct links *links)
 
         if (link && !link->awaits_exit)
             flush(link);
-        else if (!link && peer->state == PEER_FORKED)
+        else if (!link && (peer->state == PEER_FORKED || peer->state == PEER_ANCHOR))
             adopt(links, peer);
     }
 }

@@ -127,9 +127,9 @@ def test_a_request_that_keep_last_skips_fails(pier, pool):
 
 def test_a_worker_that_dies_with_a_request_is_named(pier):
     worker = start("record = pier.receiver('c').recv_record(); os.kill(os.getpid(), 9)")
-    with worker, pier.sender("c") as tx:
-        with pytest.raises(tp.PeerDied, match=rf"'other' \(pid {worker.pid}\).* died"):
-            tx.request(np.ones(3), PATIENCE_S)
+    cause = rf"'other' \(pid {worker.pid}\).* died"
+    with worker, pier.sender("c") as tx, pytest.raises(tp.PeerDied, match=cause):
+        tx.request(np.ones(3), PATIENCE_S)
 
 
 def test_a_requester_that_dies_leaves_nothing(pier, tpier):
