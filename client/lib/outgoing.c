@@ -14,11 +14,18 @@ void outgoing_deinit(struct outgoing *outgoing)
     buffer_deinit(&outgoing->encoded);
 }
 
+static tpier_status bring_in(struct tray *tray, tpier_connection *connection,
+                             const tpier_tensor *src, tpier_tensor **clone)
+{
+    if (tray && tray_takes(src))
+        return tray_clone(tray, connection, src, clone);
+    return tpier_tensor_clone(
+        connection, src, TPIER_OPTIONS(tpier_clone_options, .stream = TPIER_STREAM_NONE), clone);
+}
+
 static tpier_status add_tensor(struct outgoing *outgoing, tpier_connection *connection,
                                const tpier_named_tensor *named, bool writable)
 {
-    const tpier_clone_options *finished =
-        TPIER_OPTIONS(tpier_clone_options, .stream = TPIER_STREAM_NONE);
     tpier_tensor *tensor = named->tensor;
     const bool reachable = tpier_connection_shares(connection, tensor);
     struct view view;
@@ -29,9 +36,9 @@ static tpier_status add_tensor(struct outgoing *outgoing, tpier_connection *conn
         if (!buffer_reserve(&outgoing->made, sizeof(tpier_tensor *)))
             return error_no_memory();
 
-        tpier_status status =
-            reachable ? tensor_hold(connection, named->tensor, &tensor)
-                      : tpier_tensor_clone(connection, named->tensor, finished, &tensor);
+        tpier_status status = reachable
+                                  ? tensor_hold(connection, named->tensor, &tensor)
+                                  : bring_in(outgoing->tray, connection, named->tensor, &tensor);
         if (status)
             return status;
         buffer_put(&outgoing->made, &tensor, sizeof(tpier_tensor *));

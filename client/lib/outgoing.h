@@ -1,10 +1,11 @@
 /* A record on its way to the daemon. */
 #pragma once
 
-#include "client/lib/tensor.h"
+#include "client/lib/tray.h"
 
-/* All zeros before it is filled. */
+/* All zeros before it is filled, but for the tray. */
 struct outgoing {
+    struct tray *tray; /* for small clones, or NULL */
     struct buffer encoded;
     struct buffer made; /* pointers to the tensors cloned or held for it */
 };

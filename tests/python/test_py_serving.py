@@ -1,5 +1,6 @@
 """Requests and their replies, between processes that may die at any point."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -177,3 +178,31 @@ def test_a_gpu_tensor_is_asked_about_and_answered(pier, gpu):
         assert record.reply(record.value[1:])
         assert asked.result().device == gpu
         assert asked.result().to("cpu").numpy().tolist() == [1, 2, 3, 4]
+
+
+def test_small_replies_share_blocks_and_stay_whole(pier, pool):
+    sent = [np.arange(size, dtype="i2")[::-1] + size for size in range(0, 1100, 3)]
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+        asked = pool.submit(list, map(tx.request, [None] * len(sent)))
+        for array in sent:
+            assert rx.recv_record(PATIENCE_S).reply(array)
+        got = asked.result(PATIENCE_S)
+    assert all(np.array_equal(a.numpy(), b) for a, b in zip(got, sent, strict=True))
+    assert all(tensor.readonly and tensor.data_ptr % 64 == 0 for tensor in got)
+    assert pier.stats()["blocks"] < len(sent) / 8
+    del got, asked, tx, rx
+    wait_until(lambda: pier.stats()["blocks"] == 0)
+
+
+def test_a_small_reply_needs_only_its_own_room(serve, pool):
+    with tp.connect(serve("--host-limit", "4M").environment["TPIER_SOCKET"]) as pier:
+        tx, rx = pier.sender("c"), pier.receiver("c")
+        asked = pool.submit(tx.request, None, PATIENCE_S)
+        request = rx.recv_record(PATIENCE_S)
+        ballast = []
+        with contextlib.suppress(MemoryError):
+            while True:
+                ballast.append(pier.empty(16 << 10, "uint8"))
+        ballast.pop()
+        assert request.reply(np.arange(3))
+        assert asked.result(PATIENCE_S).numpy().tolist() == [0, 1, 2]

@@ -25,6 +25,7 @@ static void end_free(struct end *end)
 
     if (end->deinit)
         end->deinit(end);
+    tray_deinit(&end->replies);
     loans_deinit(&end->loans);
     ring_unmap(end->ring);
     connection_lock(connection);
@@ -160,7 +161,7 @@ bool end_close(struct end *end, const char *error)
 void end_release(struct end *end)
 {
     end_close(end, NULL);
-    watch_stop(end);
+    watch_stop(end); /* NOLINT(clang-analyzer-unix.Malloc): the handle is still a reference */
     end_unref(end);
 }
 

@@ -8,6 +8,7 @@
 
 #include "client/lib/channel/loan.h"
 #include "client/lib/connection.h"
+#include "client/lib/tray.h"
 #include "util/text.h"
 
 #include <linux/futex.h>
@@ -35,6 +36,7 @@ struct end {
     atomic_bool keeps_marks; /* for a child that has no holds: they last as long as the socket */
     struct loans loans;
     struct loan_queue claimed; /* records taken from the ring, but not yet given to the caller */
+    struct tray replies;       /* a receiver's small ones */
 
     struct watch *_Atomic watch; /* once its descriptor has been asked for */
     pthread_cond_t watch_changed;

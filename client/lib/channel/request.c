@@ -49,8 +49,8 @@ static bool is_awaited(const struct loan *loan)
 /* Gives TPIER_ERR_NOT_FOUND if nobody waits for it. */
 static tpier_status send_reply(const struct loan *loan, const tpier_record *reply, void *stream)
 {
-    const struct end *end = loan->end;
-    struct outgoing outgoing = { 0 };
+    struct end *end = loan->end;
+    struct outgoing outgoing = { .tray = &end->replies };
 
     if (end->is_inherited)
         return end_say_why_closed(end);

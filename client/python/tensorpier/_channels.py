@@ -57,8 +57,22 @@ class ChannelRecord:
             raise InvalidArgument("this record was sent, and is no request")
         handle = stream_handle(stream)
         leaves, entries = flatten_with_meta(value, None)
-        views, handle = place(self._request.connection, leaves, copy, device_name(device), handle)
-        return self._request.reply(views, entries, handle)
+        if copy is None and device is None:  # the library then copies, and small tensors faster
+            _import_leaves(leaves, handle)
+        else:
+            connection = self._request.connection
+            leaves, handle = place(connection, leaves, copy, device_name(device), handle)
+        return self._request.reply(leaves, entries, handle)
+
+
+def _import_leaves(leaves: dict[str, Any], stream: int) -> None:
+    for name, leaf in leaves.items():
+        if type(leaf) is not Tensor:
+            try:
+                leaves[name] = source_view(leaf, stream)
+            except Error as error:
+                blame(error, name)
+                raise
 
 
 def _count(value: Any, what: str, least: int = 1) -> int:
@@ -189,13 +203,7 @@ class Sender(_End):
     ) -> Any:
         handle = stream_handle(stream)
         views, entries = flatten_with_meta(value, meta)
-        for name, leaf in views.items():
-            if type(leaf) is not Tensor:
-                try:
-                    views[name] = source_view(leaf, handle)
-                except Error as error:
-                    blame(error, name)
-                    raise
+        _import_leaves(views, handle)
         policy = _COPY_POLICIES[_optional_flag(copy)]
         reply = self._end.send(
             views, entries, policy, device_name(device), wait, handle, is_request
