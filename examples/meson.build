@@ -1,4 +1,4 @@
-foreach name : ['demo', 'permute_weight', 'stream']
+foreach name : ['camera', 'demo', 'permute_weight', 'stream']
   executable(name, name + '.c', dependencies: tpier_static)
 endforeach
 
