@@ -8,6 +8,7 @@ from xml.sax.saxutils import escape
 README = Path(__file__).parents[1] / "README.md"
 WIDTH, ROW_HEIGHT, MARGIN = 760, 42, 12
 AXIS_X, DECADE_WIDTH = 340, 160
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 # The grey and the blue can be read on a light page and on a dark one.
 TEXT, BAR = "#7d8590", "#2f81f7"
@@ -15,7 +16,7 @@ TEXT, BAR = "#7d8590", "#2f81f7"
 
 def read_rows() -> list[tuple[str, str, str]]:
     """Each is the work, the peer and the ratio."""
-    return re.findall(r"(?m)^\| (.*?) \| (.*?) \| ([\d.]+)× \|$", README.read_text())
+    return re.findall(rf"(?m)^\| (.*?) \| (.*?) \| ([\d.]+){TIMES} \|$", README.read_text())
 
 
 def x_of(ratio: float) -> int:
@@ -35,7 +36,7 @@ def draw(rows: list[tuple[str, str, str]]) -> list[str]:
     for tick in (1, 10, 100):
         line = f"M{x_of(tick)} {MARGIN}V{bottom}"
         shapes.append(f'<path d="{line}" stroke="{TEXT}" stroke-opacity="0.4"/>')
-        shapes.append(text(x_of(tick), bottom + 15, f"{tick}×", 'text-anchor="middle"'))
+        shapes.append(text(x_of(tick), bottom + 15, f"{tick}{TIMES}", 'text-anchor="middle"'))
     caption = "times as fast as the peer, on a logarithmic scale"
     shapes.append(text(x_of(10), bottom + 33, caption, 'text-anchor="middle" font-size="11"'))
 
@@ -45,7 +46,7 @@ def draw(rows: list[tuple[str, str, str]]) -> list[str]:
             text(AXIS_X - 10, top + 17, work, 'text-anchor="end" font-weight="bold"'),
             text(AXIS_X - 10, top + 32, f"beside {peer}", 'text-anchor="end" font-size="11"'),
             f'<rect x="{AXIS_X}" y="{top + 9}" width="{end - AXIS_X}" height="22" fill="{BAR}"/>',
-            text(end + 6, top + 25, f"{ratio}×", 'font-weight="bold"'),
+            text(end + 6, top + 25, f"{ratio}{TIMES}", 'font-weight="bold"'),
         ]
     return [*shapes, "</svg>"]
 

@@ -22,7 +22,7 @@ def decode(upload: bytes) -> NDArray[np.uint8]:
 
 
 def cached(pier: tp.Pier, upload: bytes) -> tp.Tensor:
-    """Nobody's image is evicted while they hold it. If those fill the store, it is a MemoryError."""
+    """A held image is never evicted. If such images fill the store, this raises MemoryError."""
     key = f"images/{hashlib.sha256(upload).hexdigest()}"
     image: tp.Tensor
     try:
