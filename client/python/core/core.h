@@ -183,7 +183,7 @@ PyObject *view_numpy(PyObject *self, PyObject *unused);
  * An array of one element, which is at `*element` and not yet set. It keeps the tensor's memory.
  * The arguments are borrowed.
  */
-PyObject *ndarray_of_one(PyObject *dtype, tpier_tensor *tensor, PyObject *connection,
+PyObject *ndarray_of_one(PyObject *dtype, size_t size, tpier_tensor *tensor, PyObject *connection,
                          void **element);
 
 /* ---- kernels.c */

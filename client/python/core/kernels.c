@@ -55,7 +55,7 @@ static PyObject *span_of(tpier_tensor *tensor, bool wide, PyObject *connection)
     const size_t size = sizeof(void *) + 2 * (size_t)info->ndim * index_size;
     PyObject *dtype = span_dtype(info->ndim, wide);
     void *span = NULL;
-    PyObject *array = dtype ? ndarray_of_one(dtype, tensor, connection, &span) : NULL;
+    PyObject *array = dtype ? ndarray_of_one(dtype, size, tensor, connection, &span) : NULL;
     tpier_status status;
 
     if (!array)

@@ -16,9 +16,10 @@ enum {
     WRITEABLE = 0x400,
 };
 
-struct array_head {
-    PyObject ob_base;
-    void *data;
+/* The memory of an array of one element, and the view that the element refers to. */
+struct element {
+    PyObject *view;
+    uint64_t bytes[];
 };
 
 static struct {
@@ -103,7 +104,32 @@ static PyObject *array_of(tpier_tensor *tensor, const char *format, PyObject *co
     return keeping(array, tensor, connection);
 }
 
-PyObject *ndarray_of_one(PyObject *dtype, tpier_tensor *tensor, PyObject *connection,
+static void element_free(PyObject *capsule)
+{
+    struct element *element = PyCapsule_GetPointer(capsule, NULL);
+
+    Py_XDECREF(element->view);
+    PyMem_Free(element);
+}
+
+/* For a struct, memory that NumPy allocates itself makes the whole call twice as slow. */
+static PyObject *element_new(size_t size, tpier_tensor *tensor, PyObject *connection, void **bytes)
+{
+    struct element *element = PyMem_Malloc(sizeof *element + size);
+    PyObject *capsule = element ? PyCapsule_New(element, NULL, element_free) : PyErr_NoMemory();
+
+    if (!capsule) {
+        PyMem_Free(element);
+        return NULL;
+    }
+    *bytes = element->bytes;
+    element->view = view_new(view_type, tpier_tensor_retain(tensor), connection);
+    if (!element->view)
+        Py_CLEAR(capsule);
+    return capsule;
+}
+
+PyObject *ndarray_of_one(PyObject *dtype, size_t size, tpier_tensor *tensor, PyObject *connection,
                          void **element)
 {
     if (!numpy.is_loaded && !load_numpy())
@@ -111,11 +137,17 @@ PyObject *ndarray_of_one(PyObject *dtype, tpier_tensor *tensor, PyObject *connec
     if (!numpy.array_type)
         return PyErr_Format(ExportError, "this NumPy is newer than tensorpier; upgrade tensorpier");
 
-    PyObject *array =
-        numpy.new_from_descr(numpy.array_type, Py_NewRef(dtype), 0, NULL, NULL, NULL, 0, NULL);
-    if (array)
-        *element = ((struct array_head *)array)->data;
-    return keeping(array, tensor, connection);
+    PyObject *owner = element_new(size, tensor, connection, element);
+    if (!owner)
+        return NULL;
+
+    PyObject *array = numpy.new_from_descr(numpy.array_type, Py_NewRef(dtype), 0, NULL, NULL,
+                                           *element, WRITEABLE, NULL);
+    if (!array)
+        Py_DECREF(owner);
+    else if (numpy.set_base_object(array, owner) < 0)
+        Py_CLEAR(array);
+    return array;
 }
 
 PyObject *view_numpy(PyObject *self, PyObject *unused)
