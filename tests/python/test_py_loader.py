@@ -291,6 +291,8 @@ def test_an_exception_arrives_with_its_traceback_and_the_epoch_goes_on():
         (dict(collate_fn=lambda samples: threading.Lock()), TypeError, "cannot pickle"),
         (dict(dataset=Made(lambda i: torch.ones(20000 + i))), RuntimeError, "equal size"),
         (dict(dataset=Made(lambda i: np.ones(3 + i))), RuntimeError, "equal size"),
+        (dict(dataset=Made(lambda i: np.ones([3, 1][i % 2]))), RuntimeError, "equal size"),
+        (dict(dataset=Made(lambda i: np.ones([3, (3, 1)][i % 2]))), RuntimeError, "equal size"),
         (dict(dataset=Made(lambda i: np.array(["text"]))), TypeError, "found <U4"),
         (dict(dataset=Made(lambda i: torch.eye(2).to_sparse())), RuntimeError, "sparse tensors"),
         (dict(dataset=Made(lambda i: torch.ones(1).expand(1 << 29))), tp.OutOfMemory, "limit"),

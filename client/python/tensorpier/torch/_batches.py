@@ -1,6 +1,7 @@
 """Batches as records: collating one in a channel's memory, and sending it."""
 
 import math
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -54,12 +55,15 @@ def collate_into(sender: Sender, device: str) -> None:
 
     def stack_arrays(samples: Sequence[Any], *, collate_fn_map: Any) -> Any:
         """PyTorch would make a tensor of each, which for small ones is most of the work."""
-        if collate_fn_map.get(torch.Tensor) is not stack or not _are_alike(samples, numpy.ndarray):
-            return collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
-        first = samples[0]
-        batch = empty((len(samples), *first.shape), torch.as_tensor(first).dtype)
-        numpy.concatenate(samples, out=batch.numpy().reshape(-1, *first.shape[1:]))
-        return batch
+        if collate_fn_map.get(torch.Tensor) is stack and _are_alike(samples, numpy.ndarray):
+            first = samples[0]
+            batch = empty((len(samples), *first.shape), torch.as_tensor(first).dtype)
+            try:
+                batch.numpy()[...] = samples
+                return batch
+            except ValueError:  # their shapes differ, which PyTorch explains
+                del batch
+        return collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
 
     default_collate_fn_map[torch.Tensor] = stack
     numpy: Any = sys.modules.get("numpy")
@@ -68,12 +72,12 @@ def collate_into(sender: Sender, device: str) -> None:
 
 
 def _are_alike(samples: Sequence[Any], kind: type) -> bool:
-    """Whether they are all small arrays of numbers, with one dtype and shape."""
+    """Whether they are all small arrays of numbers, with one dtype."""
     first = samples[0]
     return bool(
         {*map(type, samples)} == {kind}
         and first.ndim
         and 0 < first.nbytes < _LEAST_SHARED_BYTES
         and first.dtype.kind in "biufc"
-        and len({(each.dtype, each.shape) for each in samples}) == 1
+        and {*map(operator.attrgetter("dtype"), samples)} == {first.dtype}
     )
