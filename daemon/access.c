@@ -71,16 +71,17 @@ void guests_deinit(struct guests *guests)
 /* The client's supplementary groups, as they were when it connected. */
 static tpier_status read_groups(int socket, struct buffer *groups)
 {
-    socklen_t size = 0;
+    socklen_t size = sizeof(gid_t);
 
-    while (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups->data, &size) < 0) {
+    while (buffer_reserve(groups, size)) {
+        if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups->data, &size) == 0) {
+            groups->size = size;
+            return TPIER_OK;
+        }
         if (errno != ERANGE)
             return error_set_errno(TPIER_ERR_SYSTEM, "cannot read a client's groups");
-        if (!buffer_reserve(groups, size))
-            return error_no_memory();
     }
-    groups->size = size;
-    return TPIER_OK;
+    return error_no_memory();
 }
 
 static bool is_guest(const struct guest *guest, const struct ucred *client, struct span groups)

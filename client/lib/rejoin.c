@@ -239,8 +239,8 @@ static tpier_status outcome_unknown(const struct errand *errand, tpier_status st
 }
 
 /* Asks the successor about a change that went unanswered, and ends it if it was made. */
-static tpier_status recall(tpier_connection *connection,
-                           struct errand *errand) // NOLINT(misc-no-recursion)
+// NOLINTNEXTLINE(misc-no-recursion)
+static tpier_status recall(tpier_connection *connection, struct errand *errand)
 {
     struct message request = { .type = MSG_RECALL, .recall = { errand->session } };
     struct msg_recalled last = { 0 };
@@ -264,8 +264,8 @@ static tpier_status recall(tpier_connection *connection,
 }
 
 /* For a request that the daemon may have read before it went. Succeeds if it may be sent again. */
-static tpier_status reconsider(tpier_connection *connection,
-                               struct errand *errand) // NOLINT(misc-no-recursion)
+// NOLINTNEXTLINE(misc-no-recursion)
+static tpier_status reconsider(tpier_connection *connection, struct errand *errand)
 {
     struct message *request = errand->request;
 
@@ -295,8 +295,8 @@ static tpier_status try_once(tpier_connection *connection, struct errand *errand
     return status ? status : connection_try(connection, errand->call, request);
 }
 
-static tpier_status run(tpier_connection *connection,
-                        struct errand *errand) // NOLINT(misc-no-recursion)
+// NOLINTNEXTLINE(misc-no-recursion)
+static tpier_status run(tpier_connection *connection, struct errand *errand)
 {
     struct message *request = errand->request;
     int64_t *timeout = patience_of(request);

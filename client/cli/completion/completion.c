@@ -160,8 +160,8 @@ static int offer_kind(struct completion *completion, enum word_kind kind)
     static const char *const fixed[] = {
         [WORD_DEVICE] = "cpu pinned cuda:0",
         [WORD_FORMAT] = "npy safetensors png",
-        [WORD_DTYPE] = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-                       "float16 bfloat16 float32 float64",
+        [WORD_DTYPE] = ("bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+                        "float16 bfloat16 float32 float64"),
     };
 
     if (kind == WORD_FILE)
