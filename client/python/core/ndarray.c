@@ -116,8 +116,11 @@ static void element_free(PyObject *capsule)
 static PyObject *element_new(size_t size, tpier_tensor *tensor, PyObject *connection, void **bytes)
 {
     struct element *element = PyMem_Malloc(sizeof *element + size);
-    PyObject *capsule = element ? PyCapsule_New(element, NULL, element_free) : PyErr_NoMemory();
 
+    if (!element)
+        return PyErr_NoMemory();
+
+    PyObject *capsule = PyCapsule_New(element, NULL, element_free);
     if (!capsule) {
         PyMem_Free(element);
         return NULL;
