@@ -3,6 +3,7 @@
 import re
 
 from harness import SOURCE_DIR
+from plain_client import HEADER
 
 DOCUMENT = (SOURCE_DIR / "docs/protocol.md").read_text()
 TABLES = (SOURCE_DIR / "proto/message.h").read_text().replace("\\\n", "")
@@ -21,6 +22,16 @@ def test_every_message_is_documented_with_its_fields():
     assert [(number, name, re.findall(r"`([^`]+)`", fields)) for number, name, fields in rows] == [
         (number, name, fields_of(name)) for number, name in messages
     ]
+
+
+def test_the_messages_that_carry_a_descriptor_are_named():
+    sentence = re.search(r"`u16 fds` \| 1 for (.*), else 0", DOCUMENT)[1]
+    lines = (SOURCE_DIR / "tests/unit/wire-v1.golden").read_text().splitlines()
+    frames = dict(line.split() for line in lines if not line.startswith("#"))
+
+    assert set(re.findall("[A-Z_]+", sentence)) == {
+        name for name, frame in frames.items() if HEADER.unpack_from(bytes.fromhex(frame))[2]
+    }
 
 
 def test_every_status_is_documented():
