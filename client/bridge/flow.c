@@ -182,6 +182,14 @@ static tpier_status offer(struct flow *flow, struct pipe *pipe)
     return TPIER_OK;
 }
 
+/* Backpressure then runs in a circle, which no bounded buffer can break. */
+static void warn_if_facing(const struct flow *flow, const struct flow_ops *other)
+{
+    if (flow->ops != other && flow->ops->give_up && other->give_up)
+        log_warning("%s: it goes both ways, and so jams if both sides fill it at once",
+                    flow->title);
+}
+
 tpier_status flows_attach(const struct settings *settings, const struct peer *peer,
                           const struct msg_wish *wish, struct pipe *pipe)
 {
@@ -194,11 +202,12 @@ tpier_status flows_attach(const struct settings *settings, const struct peer *pe
 
     pthread_mutex_lock(&flows.lock);
     LIST_FOREACH_SAFE(flow, &flows.all, link, next) {
-        if (flow->is_over)
+        if (flow->is_over) {
             flow_join(flow);
-        else if (flow->ops == wanted.ops && flow->peer.site == peer->site &&
-                 strcmp(flow->name, wish->name) == 0)
-            found = flow;
+        } else if (flow->peer.site == peer->site && strcmp(flow->name, wish->name) == 0) {
+            warn_if_facing(flow, wanted.ops);
+            found = flow->ops == wanted.ops ? flow : found;
+        }
     }
 
     tpier_status status = found ? offer(found, pipe) : flow_start(wanted, wish->name, pipe);

@@ -128,6 +128,14 @@ def test_a_full_store_stalls_a_channel_and_only_what_can_never_fit_is_lost(rig, 
             bridge.await_line("1 record lost: .*(full|limit)")
 
 
+def test_a_link_that_could_jam_says_so(rig, a, b):
+    flows = ["--push-channel", "both", "--pull-channel", "both", "--pull-keys", "both"]
+    client = rig.connect(a, rig.serve(b), *flows)
+    client.await_line("goes both ways")
+    client.stop()
+    assert client.log.count("goes both ways") == 1
+
+
 @pytest.mark.parametrize("limit", ["client", "device", "pinned"])
 def test_a_record_past_any_limit_does_not_stall_its_channel(request, rig, a, limit):
     device = "cpu" if limit == "client" else request.getfixturevalue("gpu")
