@@ -55,10 +55,9 @@ void fabric_setup(void)
 
     /*
      * UCX's TCP sends bulk in segments of this size, with a system call for each, and its own 64K
-     * costs a quarter of the speed. A receiver with less room than its sender breaks, so it is
-     * fixed.
+     * is slower. A receiver with less room than its sender breaks, so it is fixed.
      */
-    setenv("UCX_TCP_RX_SEG_SIZE", "1M", true);
+    setenv("UCX_TCP_RX_SEG_SIZE", "256K", true);
 }
 
 tpier_status fabric_check_interface(const struct interface *interface)

@@ -240,13 +240,16 @@ static tpier_status handle_delete(struct sink *sink, const struct msg_delete *de
 static bool add_listed(const tpier_key_info *key, void *context)
 {
     struct buffer *listed = context;
-    struct listed_key entry = { 0 };
+    const struct listed_key entry = { strdup(key->key) };
 
-    if (buffer_reserve(listed, sizeof entry) && (entry.name = strdup(key->key)))
-        buffer_put(listed, &entry, sizeof entry);
-    else
-        listed->failed = true;
-    return !listed->failed;
+    if (entry.name && buffer_reserve(listed, sizeof entry)) {
+        *(struct listed_key *)(listed->data + listed->size) = entry;
+        listed->size += sizeof entry;
+        return true;
+    }
+    free(entry.name);
+    listed->failed = true;
+    return false;
 }
 
 /* With `sweep`, deletes the copies whose originals the listing did not have. */

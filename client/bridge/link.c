@@ -11,6 +11,9 @@
 /* How often a link that is too busy to sleep attends to its socket. */
 #define BUSY_TICK (10 * MILLISECOND)
 
+/* In the middle of a transfer, the next segment comes sooner than a sleep and a wake take. */
+#define TRANSFER_SPIN (MILLISECOND / 5)
+
 /* UCX sees a peer go before that peer's goodbye, which says why, has come. */
 #define GOODBYE_WAIT (100 * MILLISECOND)
 
@@ -184,9 +187,17 @@ static bool work(struct link *link)
 {
     const int64_t until = clock_now() + BUSY_TICK;
 
-    while (link->pump.fabric.endpoint && pump_work(&link->pump))
-        if (clock_now() >= until)
+    for (int64_t worked_at = clock_now(); link->pump.fabric.endpoint;) {
+        const bool has_worked = pump_work(&link->pump);
+        const int64_t now = clock_now();
+
+        if (has_worked)
+            worked_at = now;
+        else if (TAILQ_EMPTY(&link->pump.started) || now - worked_at >= TRANSFER_SPIN)
+            break;
+        if (now >= until)
             return true;
+    }
     return false;
 }
 

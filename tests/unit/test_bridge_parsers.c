@@ -216,7 +216,7 @@ static void generate_route(struct random *random, struct buffer *out)
 
 static bool accepts_route(struct span bytes)
 {
-    char *text = strndup((const char *)bytes.data, bytes.size);
+    char *text = strndup((const char *)bytes.data ?: "", bytes.size);
     struct route route;
 
     if (!text)
