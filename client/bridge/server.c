@@ -62,10 +62,11 @@ static void *guest_main(void *context)
 {
     struct guest *guest = context;
     const struct server *server = guest->server;
+    const tpier_status status = link_run(server->settings, guest->socket, server->stop_fd);
 
-    if (link_run(server->settings, guest->socket, server->stop_fd) != TPIER_ERR_INTERRUPTED)
-        log_warning("the link with %s is down: %s", guest->name.text, error_message());
     fd_close(&guest->socket);
+    if (status != TPIER_ERR_INTERRUPTED)
+        log_warning("the link with %s is down: %s", guest->name.text, error_message());
     guest->has_left = true;
     return NULL;
 }

@@ -17,9 +17,11 @@ def take(rx, count):
     return [rx.recv(PATIENCE_S).numpy()[0] for _ in range(count)]
 
 
-def fill(tx, first=0):
+def fill(tx):
     """Sends until the backpressure has come all the way, and returns the next value."""
-    for value in range(first, first + 100):
+    surely_fit = 40  # more than both channels hold, so the bridge has some however slow it is
+    send(tx, range(surely_fit))
+    for value in range(surely_fit, 100):
         try:
             tx.send(np.array([value]), timeout=0.15)
         except tp.Timeout:

@@ -40,14 +40,18 @@ def repeating(*actions):
 
 def cut_link(rig, source, sink):
     """Without a network to cut, a stopped peer is just as silent."""
-    downs = source.log.count("is down")
+
+    def is_down():
+        log = source.log
+        return log.rfind("is down") > log.rfind("linked with")
+
     if isinstance(rig.network, Namespaces):
         rig.network.cut()
-        source.await_line("is down", downs + 1)
+        wait_until(is_down)
         rig.network.mend()
     else:
         sink.process.send_signal(signal.SIGSTOP)
-        source.await_line("is down", downs + 1)
+        wait_until(is_down)
         sink.process.send_signal(signal.SIGCONT)
     assert "silent" in source.log
 
