@@ -1,10 +1,12 @@
 """The asyncio calls, and the descriptors that they poll."""
 
 import asyncio
+import gc
 import os
 import random
 import select
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -195,3 +197,89 @@ def test_asend_waits_for_a_full_store(serve):
 
     with tp.connect(serve("--host-limit", "24M").environment["TPIER_SOCKET"]) as pier:
         assert run(main(pier.sender("c"), pier.receiver("c"))) == list(range(12))
+
+
+def waiting_threads():
+    return sum(each.name == "tensorpier-wait" for each in threading.enumerate())
+
+
+def test_a_flood_of_requests_waits_its_turn(pier):
+    async def main(tx, rx):
+        answers = asyncio.gather(*(tx.arequest(i) for i in range(400)))
+        held = [await rx.arecv_record() for _ in range(256)]
+        with pytest.raises(tp.Timeout, match="256 earlier requests"):
+            await tx.arequest(0, 0.05)
+        assert tx.backlog() == 0
+        assert all(record.reply(-record.value) for record in held)
+        for _ in range(400 - len(held)):
+            record = await rx.arecv_record()
+            assert record.reply(-record.value)
+        return await answers
+
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+        assert run(main(tx, rx)) == [-i for i in range(400)]
+
+
+def test_requests_wait_for_room_without_threads_and_give_their_turns_back(pier):
+    async def main(tx, rx):
+        for _ in range(2):
+            requests = [asyncio.create_task(tx.arequest("never")) for _ in range(300)]
+            await asyncio.sleep(0.01)
+            assert not waiting_threads()
+            for request in requests:
+                request.cancel()
+            await asyncio.wait(requests)
+        with pytest.raises(tp.Timeout, match="is full"):
+            await tx.arequest("never", 0.01)
+        request = asyncio.create_task(tx.arequest("second"))
+        assert await rx.arecv() == "first"
+        record = await rx.arecv_record()
+        record.reply(record.value)
+        return await request
+
+    wait_until(lambda: not waiting_threads())
+    with pier.sender("c", capacity=1) as tx, pier.receiver("c") as rx:
+        tx.send("first")
+        assert run(main(tx, rx)) == "second"
+
+
+def test_tasks_are_served_in_the_order_that_they_came(pier):
+    async def main(tx, rx):
+        waits = asyncio.gather(*(rx.arecv() for _ in range(50)))
+        await asyncio.sleep(0.01)
+        for i in range(50):
+            tx.send(i)
+            while tx.backlog():
+                await asyncio.sleep(0)
+        return await waits
+
+    with pier.sender("c") as tx, pier.receiver("c") as rx:
+        assert run(main(tx, rx)) == list(range(50))
+
+
+@pytest.mark.parametrize("own, outer", [(0.01, None), (None, 0.01)], ids=["timeout", "cancelled"])
+def test_a_failed_request_lets_go_of_its_value_without_the_collector(pier, own, outer):
+    async def main(tx):
+        value = np.ones(5)
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(outer):
+                await tx.arequest(value, own)
+        return weakref.ref(value)
+
+    gc.disable()
+    try:
+        value = run(main(pier.sender("c")))
+        wait_until(lambda: value() is None)
+    finally:
+        gc.enable()
+
+
+def test_an_abandoned_loop_does_not_keep_its_receiver(pier):
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *destroyed_while_pending: None)
+    task = loop.create_task(pier.receiver("c").arecv())
+    loop.run_until_complete(asyncio.sleep(0.01))
+    loop.close()
+    del task
+    gc.collect()
+    wait_until(lambda: not pier.channels())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import select
 from collections.abc import Mapping
 from typing import Any, Self, overload
 
@@ -243,7 +242,7 @@ class Sender(_End):
             lambda: self.send(value, 0, meta=meta, copy=copy, device=device, stream=stream),
             self.fileno,
             timeout,
-            self._has_room,
+            needs_memory=True,
         )
 
     async def arequest(
@@ -257,20 +256,19 @@ class Sender(_End):
         stream: Any = None,
     ) -> Any:
         """`request`, for asyncio."""
-        from tensorpier._awaiting import on_a_thread
+        from tensorpier._awaiting import request
 
-        return await on_a_thread(
-            lambda: self.request(value, timeout, meta=meta, copy=copy, device=device, stream=stream)
+        return await request(
+            lambda left: self.request(
+                value, left, meta=meta, copy=copy, device=device, stream=stream
+            ),
+            self.fileno(),
+            timeout,
         )
 
     def fileno(self) -> int:
         """A descriptor to poll, which is readable while the channel has room or has failed."""
         return self._end.fileno()
-
-    def _has_room(self) -> bool:
-        poll = select.poll()
-        poll.register(self, select.POLLIN)
-        return bool(poll.poll(0))
 
     def backlog(self) -> int:
         """How many records some group has yet to take, which is what `capacity` limits."""
