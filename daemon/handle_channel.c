@@ -34,11 +34,25 @@ static tpier_status find_sender(struct peer *peer, uint64_t id, struct channel_e
 static tpier_status check_headroom(const struct channel *channel, const struct block *block)
 {
     struct pool *pool = block->segment->pool;
+    const uint64_t owed = ring_count_owed(channel->file.ring);
+    const uint64_t size = MAX(block->address.size, 1);
+    uint64_t headroom = HEADROOM * size;
 
-    if (!channel->n_groups || ring_count_owed(channel->file.ring) < LEAST_BACKLOG ||
-        pool_could_have_room(pool, HEADROOM * block->address.size))
+    if ((!channel->n_groups && !channel->anchors) || owed < LEAST_BACKLOG)
         return TPIER_OK;
-    return pool_refuse(pool, block->address.size, "the rest is left for this channel's receivers");
+
+    /*
+     * An anchored one is a work queue: its receivers may be many, and may be yet to start.
+     * So it leaves them a quarter of the store, or a third of its own likely size if that is less.
+     */
+    if (channel->anchors) {
+        const uint64_t third = owed / 3;
+
+        headroom = MAX(headroom, third > pool->limit / 4 / size ? pool->limit / 4 : third * size);
+    }
+    if (pool_could_have_room(pool, headroom))
+        return TPIER_OK;
+    return pool_refuse(pool, size, "the rest is left for this channel's receivers");
 }
 
 static tpier_status grant_lease(struct block_request *request, struct peer *peer,

@@ -4,16 +4,19 @@ import collections
 import dataclasses
 import gc
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import queue
 import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 import tensorpier as tp
-from harness import PATIENCE_S, wait_until
+from harness import PATIENCE_S, Daemon, wait_until
+from isolation import run_python
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -211,3 +214,103 @@ def test_it_goes_with_its_last_holder(pier):
     assert pier.stats()["channels"] == 1
     holder.kill()
     wait_until(lambda: (pier.stats()["channels"], pier.stats()["blocks"]) == (0, 0))
+
+
+def say_goodbye(q):
+    q.put("hello")
+    multiprocessing.util.Finalize(None, q.put, ["goodbye"], exitpriority=-1)
+
+
+@pytest.mark.isolated
+def test_a_childs_finalizer_may_put(pier):
+    q = tp.Queue()
+    child = multiprocessing.get_context("fork").Process(target=say_goodbye, args=[q])
+    child.start()
+    child.join()
+    assert [q.get_nowait(), q.get_nowait()] == ["hello", "goodbye"]
+
+
+def test_an_exit_handler_may_use_and_close_it(pier):
+    script = """
+        import atexit
+
+        @atexit.register
+        def flush():
+            q.put("last")
+            last = q.get()
+            q.close()
+            q.join_thread()
+            print(last)
+
+        import tensorpier as tp
+        q = tp.Queue()
+        q.put("first")
+        q.get()
+    """
+    assert run_python(script) == "last\n"
+
+
+def test_closing_ends_a_get_that_is_starting(pier):
+    def get(q):
+        with pytest.raises(ValueError, match="closed"):
+            q.get()
+
+    for _ in range(20):
+        q = tp.Queue(1)
+        getter = threading.Thread(target=get, args=[q], daemon=True)
+        getter.start()
+        q.close()
+        getter.join(PATIENCE_S)
+        assert not getter.is_alive()
+
+
+def test_it_does_not_pass_to_the_next_daemon(runtime_dir, environment):
+    os.environ["TPIER_SOCKET"] = str(runtime_dir / "socket")
+    with Daemon(runtime_dir / "socket", environment):
+        q = tp.Queue(1)
+        q.put("lost")
+    with Daemon(runtime_dir / "socket", environment):
+        for call in (lambda: q.get(timeout=1), lambda: q.put(1)):
+            with pytest.raises(ConnectionError):
+                call()
+        assert through("new") == "new"
+
+
+@pytest.fixture
+def small_store(serve):
+    os.environ["TPIER_SOCKET"] = serve("--host-limit", "32M").environment["TPIER_SOCKET"]
+
+
+def fill(q):
+    with pytest.raises(queue.Full, match="--host-limit"):
+        while True:
+            q.put_nowait(np.ones(1 << 18, np.uint8))
+
+
+def test_a_backlog_leaves_room_for_larger_results(small_store):
+    tasks, results = tp.Queue(), tp.Queue()
+    fill(tasks)
+    assert tasks.qsize() > 30
+    results.put_nowait(tasks.get().repeat(12))
+    assert results.get().all()
+
+
+def test_a_nearly_full_store_still_takes_a_short_backlog(small_store):
+    with tp.connect() as pier:
+        pier.put("weights", np.ones(29 << 20, np.uint8))
+        q = tp.Queue(100)
+        fill(q)
+        assert q.qsize() > 4
+
+
+def test_an_unbounded_put_warns_that_it_waits(small_store, monkeypatch):
+    monkeypatch.setattr("tensorpier._queue._SILENT_WAIT_S", 0.01)
+    q = tp.Queue()
+    fill(q)
+    count = q.qsize()
+    with pytest.warns(RuntimeWarning, match="filled the daemon's store") as warned:
+        producer = threading.Thread(target=q.put, args=[np.zeros(1 << 18, np.uint8)], daemon=True)
+        producer.start()
+        wait_until(lambda: warned.list)
+    assert [q.get(timeout=PATIENCE_S)[0] for _ in range(count + 1)] == [1] * count + [0]
+    producer.join()

@@ -36,6 +36,11 @@ def watch(sender: _Closable, connection: object) -> None:
         multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
 
 
+def unwatch(sender: _Closable) -> None:
+    """For a sender whose receivers do not care how it ends."""
+    del _senders[weakref.ref(sender)]
+
+
 def close_senders(connection: object, error: BaseException | None) -> None:
     for reference, origin in _senders.copy().items():
         if origin.connection_id == id(connection) and (sender := reference()):

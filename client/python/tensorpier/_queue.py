@@ -9,20 +9,25 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import queue
+import select
 import threading
+import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tensorpier import _core
+from tensorpier import _core, _leaving
 from tensorpier._channels import Receiver, Sender
 from tensorpier._daemon import with_shared_connection
-from tensorpier._errors import Closed, Timeout
+from tensorpier._errors import Closed, Disconnected, Timeout
 from tensorpier._objects import pack, unpack
 
 Item = TypeVar("Item")
+End = TypeVar("End", Sender, Receiver)
 
 _PREFIX = "tensorpier/queues/"
 _MOST_ITEMS = 1 << 20  # a channel's greatest capacity
+_SILENT_WAIT_S = 5.0
 
 
 class _Place(NamedTuple):
@@ -34,27 +39,49 @@ class _Place(NamedTuple):
 class _Ends:
     """One process's, each opened on first use. A channel takes only so many receivers."""
 
-    def __init__(self, place: _Place) -> None:
+    def __init__(self, place: _Place, anchor: int) -> None:
         self.place = place
-        self.lock = threading.Lock()
+        self.anchor = anchor
         self.sender: Sender | None = None
         self.receiver: Receiver | None = None
+        self._is_closed = False
+        self._lock = threading.RLock()  # a signal's handler may use the queue too
 
     def open_sender(self) -> Sender:
-        socket, channel, capacity = self.place
-        with self.lock:
-            self.sender = self.sender or with_shared_connection(
-                socket, lambda connection: Sender(connection, channel, capacity, None, None)
-            )
+        _, channel, capacity = self.place
+        with self._lock:
+            if not self.sender:
+                self.sender = self._open(lambda it: Sender(it, channel, capacity, None, None))
+                _leaving.unwatch(self.sender)  # exit handlers may still put
             return self.sender
 
     def open_receiver(self) -> Receiver:
-        socket, channel, _ = self.place
-        with self.lock:
-            self.receiver = self.receiver or with_shared_connection(
-                socket, lambda it: Receiver(it, channel, "default", None, None, True, None)
+        channel = self.place.channel
+        with self._lock:
+            self.receiver = self.receiver or self._open(
+                lambda it: Receiver(it, channel, "default", None, None, True, None)
             )
             return self.receiver
+
+    def _open(self, make: Callable[[_core.Connection], End]) -> End:
+        if self._is_closed:
+            raise Closed("the queue is closed")
+
+        # A new daemon would make a new channel, which none of the other holders has.
+        poll = select.poll()
+        poll.register(self.anchor, select.POLLRDHUP)
+        if poll.poll(0):
+            raise Disconnected("the queue has gone with its daemon")
+        return with_shared_connection(self.place.socket, make)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            ends: tuple[Sender | Receiver | None, ...] = (self.sender, self.receiver)
+            self.sender = self.receiver = None
+        for end in filter(None, ends):
+            with contextlib.suppress(Closed):
+                end.close()
 
 
 class Queue(Generic[Item]):
@@ -72,17 +99,18 @@ class Queue(Generic[Item]):
             self._hold(_Place(connection.socket, channel, capacity), connection.anchor(channel))
 
         with_shared_connection(os.environ.get("TPIER_SOCKET") or None, create)
+        self._sender()  # takes the ring's memory now, before another queue's backlog can
 
     def _hold(self, place: _Place, anchor: int) -> None:
-        self._anchor = anchor
         self._let_go = weakref.finalize(self, os.close, anchor)
         self._let_go.atexit = False
-        self._ends = _Ends(place)
+        self._ends = _Ends(place, anchor)
         _queues.add(self)
 
     def __getstate__(self) -> tuple[_Place, Any]:
         multiprocessing.context.assert_spawning(self)
-        return self._open_ends().place, multiprocessing.reduction.DupFd(self._anchor)
+        ends = self._open_ends()
+        return ends.place, multiprocessing.reduction.DupFd(ends.anchor)
 
     def __setstate__(self, state: tuple[_Place, Any]) -> None:
         anchor = state[1].detach()
@@ -99,10 +127,23 @@ class Queue(Generic[Item]):
         return ends.sender or ends.open_sender()
 
     def put(self, obj: Item, block: bool = True, timeout: float | None = None) -> None:
+        sender, value, patience = self._sender(), pack(obj), _patience(block, timeout)
+
+        # Programs count on such a put not to wait, and so may get nothing until it has returned.
+        if patience is None and self._ends.place.capacity == _MOST_ITEMS:
+            try:
+                return sender.send(value, _SILENT_WAIT_S, copy=True)
+            except Timeout:
+                warnings.warn(
+                    "put is waiting, though the queue has no maxsize: its items have filled the "
+                    f"daemon's store (--host-limit), or number {_MOST_ITEMS:,}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         try:
-            self._sender().send(pack(obj), _patience(block, timeout), copy=True)
-        except Timeout:
-            raise queue.Full from None
+            sender.send(value, patience, copy=True)
+        except Timeout as error:
+            raise queue.Full(str(error)) from None
 
     def get(self, block: bool = True, timeout: float | None = None) -> Item:
         ends = self._open_ends()
@@ -130,12 +171,9 @@ class Queue(Generic[Item]):
 
     def close(self) -> None:
         """Gives up this process's hold on the queue. Items that it has got stay valid."""
-        self._let_go()
-        ends: tuple[Sender | Receiver | None, ...] = (self._ends.sender, self._ends.receiver)
-        for end in filter(None, ends):
-            with contextlib.suppress(Closed):
-                end.close()
-        self._ends = _Ends(self._ends.place)
+        self._ends.close()
+        if self._let_go.detach():  # calling it would do nothing in an exit handler
+            os.close(self._ends.anchor)
 
     def join_thread(self) -> None:
         """There is no thread to wait for."""
@@ -154,7 +192,7 @@ def _patience(block: bool, timeout: float | None) -> float | None:
 
 def _forget_inherited_ends() -> None:
     for inherited in _queues:
-        inherited._ends = _Ends(inherited._ends.place)
+        inherited._ends = _Ends(inherited._ends.place, inherited._ends.anchor)
 
 
 _queues: weakref.WeakSet[Queue[Any]] = weakref.WeakSet()
