@@ -257,6 +257,21 @@ def test_tasks_are_served_in_the_order_that_they_came(pier):
         assert run(main(tx, rx)) == list(range(50))
 
 
+def test_a_burst_reaches_many_tasks_in_few_turns_of_the_loop(pier):
+    async def main(tx, rx):
+        waits = asyncio.gather(*(rx.arecv() for _ in range(200)))
+        await asyncio.sleep(0.01)
+        for i in range(200):
+            tx.send(i)
+        assert is_readable(rx, PATIENCE_S)
+        for _ in range(30):
+            await asyncio.sleep(0)
+        assert sorted(waits.result()) == list(range(200))
+
+    with pier.sender("c", capacity=200) as tx, pier.receiver("c") as rx:
+        run(main(tx, rx))
+
+
 @pytest.mark.parametrize("own, outer", [(0.01, None), (None, 0.01)], ids=["timeout", "cancelled"])
 def test_a_failed_request_lets_go_of_its_value_without_the_collector(pier, own, outer):
     async def main(tx):

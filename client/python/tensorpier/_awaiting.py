@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import select
 import threading
 import weakref
@@ -32,14 +33,20 @@ class _Line:
         self._poll = select.poll()
         self._poll.register(fd, select.POLLIN)
         self._waiters = collections.OrderedDict[asyncio.Future[None], None]()
+        self._batch = 1
 
     def is_ready(self) -> bool:
         return bool(self._poll.poll(0))
 
     def _wake_first(self) -> None:
-        """The loop calls again while the end is ready, and even once the last task has used it."""
-        if self.is_ready():
-            _wake(next(iter(self._waiters)))
+        """Wakes twice as many each time, since a busy loop may be slow to come round again.
+
+        It calls again after those that were woken have run, whether or not the end is still ready.
+        """
+        count = self._batch if self.is_ready() else 0
+        for waiter in itertools.islice(self._waiters, count):
+            _wake(waiter)
+        self._batch = min(2 * count, len(self._waiters)) or 1
 
     async def wait(self, deadline: float | None) -> None:
         waiter = self._loop.create_future()
@@ -80,6 +87,10 @@ def _deadline(timeout: float | None) -> float | None:
     return None if wait == FOREVER else _now() + wait / 1e9
 
 
+def _has_passed(deadline: float | None) -> bool:
+    return deadline is not None and _now() >= deadline
+
+
 async def retry(
     attempt: Callable[[], Result],
     fileno: Callable[[], int],
@@ -98,7 +109,7 @@ async def retry(
         try:
             return attempt()
         except Timeout:
-            if deadline is not None and _now() >= deadline:
+            if _has_passed(deadline):
                 raise
         line = _line_for(fileno())
         await (asyncio.sleep(_PAUSE_S) if needs_memory and line.is_ready() else line.wait(deadline))
@@ -114,7 +125,8 @@ async def request(call: Callable[[float | None], Result], fd: int, timeout: floa
     except TimeoutError:
         raise Timeout(f"none of {_MOST_REQUESTS} earlier requests was answered in time") from None
     try:
-        await line.wait(deadline)
+        while not (line.is_ready() or _has_passed(deadline)):
+            await line.wait(deadline)
     except BaseException:
         line.requests.release()
         raise
