@@ -3,8 +3,8 @@
 python examples/camera_readers.py detect & python examples/camera_readers.py record
 """
 
+import argparse
 import asyncio
-import sys
 from collections.abc import Awaitable, Callable
 
 import tensorpier as tp
@@ -43,4 +43,7 @@ async def main(read: Callable[[tp.Pier, str], Awaitable[None]]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main({"detect": detect, "record": record}[sys.argv[1]]))
+    roles = {"detect": detect, "record": record}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("role", choices=roles)
+    asyncio.run(main(roles[parser.parse_args().role]))

@@ -7,6 +7,7 @@ TPIER_SOCKET=/tmp/cache python examples/image_cache.py
 import contextlib
 import hashlib
 import multiprocessing
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ import tensorpier as tp
 from numpy.typing import NDArray
 
 ATTEMPTS = 3
+LOCKS = [threading.Lock() for _ in range(64)]  # so that threads do not each decode one new image
 
 
 def decode(upload: bytes) -> NDArray[np.uint8]:
@@ -25,10 +27,11 @@ def cached(pier: tp.Pier, upload: bytes) -> tp.Tensor:
     """A held image is never evicted. If such images fill the store, this raises MemoryError."""
     key = f"images/{hashlib.sha256(upload).hexdigest()}"
     image: tp.Tensor
-    try:
-        image = pier.get(key)
-    except KeyError:
-        image = pier.setdefault(key, decode(upload), evictable=True)
+    with LOCKS[hash(key) % len(LOCKS)]:
+        try:
+            image = pier.get(key)
+        except KeyError:
+            image = pier.setdefault(key, decode(upload), evictable=True)
     return image
 
 

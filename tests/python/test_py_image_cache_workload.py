@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,6 +41,20 @@ def test_an_image_is_written_once(pier):
     assert len({image.shape for image in held}) == 4
     assert [pier.get_record(key).version for key in pier.keys("images/")] == versions
     assert (pier.stats()["bytes_copied"], pier.stats()["keys_evicted"]) == (0, 0)
+
+
+def test_threads_that_miss_together_write_once(pier, monkeypatch):
+    decoded = []
+
+    def decode_slowly(upload):
+        decoded.append(upload)
+        time.sleep(0.05)
+        return cache.decode(upload)
+
+    monkeypatch.setitem(cache.cached.__globals__, "decode", decode_slowly)
+    with ThreadPoolExecutor(4) as pool:
+        images = list(pool.map(lambda upload: cache.cached(pier, upload), [b"\x01"] * 4))
+    assert (decoded, len({image.data_ptr for image in images})) == ([b"\x01"], 1)
 
 
 @pytest.mark.isolated
