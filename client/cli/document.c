@@ -11,8 +11,7 @@ static size_t budget = SIZE_MAX;
 static void *allocate_within_budget(size_t size)
 {
     if (size + MALLOC_OVERHEAD > budget) {
-        complain("the file's JSON header needs more than the limit of %d MiB of memory",
-                 PARSE_BUDGET_MIB);
+        complain("the file's JSON needs more than the limit of %d MiB of memory", PARSE_BUDGET_MIB);
         exit(STATUS_FAILED);
     }
     budget -= size + MALLOC_OVERHEAD;

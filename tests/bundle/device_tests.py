@@ -7,7 +7,17 @@ import re
 import pytest
 
 # The other machine need not have these.
-OPTIONAL = {"PIL", "cupy", "hypothesis", "jax", "ml_dtypes", "safetensors", "timm", "torch"}
+OPTIONAL = {
+    "PIL",
+    "cupy",
+    "huggingface_hub",
+    "hypothesis",
+    "jax",
+    "ml_dtypes",
+    "safetensors",
+    "timm",
+    "torch",
+}
 
 
 def log(name, outcome, detail=""):

@@ -121,6 +121,9 @@ def test_the_extension_or_else_the_record_tells_the_format(tpier, tmp_path):
     for key, path, words, expected in [
         ("array", "A.SafeTensors", [], save({"": ARRAY})),
         ("array", "v1.0/plain", [], npy_bytes(ARRAY)),
+        ("array", ".hidden", [], npy_bytes(ARRAY)),
+        ("array", "v1.0/.hidden", [], npy_bytes(ARRAY)),
+        ("array", "v1.0/é 层 1.NPY", [], npy_bytes(ARRAY)),
         ("array", "a.bin", ["--format", "npy"], npy_bytes(ARRAY)),
         ("model", "plain", [], MODEL),
         ("model", "plain", ["--name", "b"], npy_bytes(TENSORS["b"])),

@@ -98,6 +98,35 @@ def test_headers_that_numpy_reads(tpier, header):
     assert tpier.get("x") == packed_npy(load_npy(contents))
 
 
+def test_every_name_and_letter_of_a_dtype(tpier):
+    for spelling in [*np.sctypeDict, *np.typecodes["All"], ">l", ">L", ">D"]:
+        if spelling != "a" and np.dtype(spelling).name in NUMPY_DTYPES:  # "a" is deprecated
+            data = bytes(range(np.dtype(spelling).itemsize))
+            contents = raw_npy(npy_header(repr(spelling), shape="()"), data)
+            tpier.put("x", contents)
+            assert tpier.get("x") == packed_npy(load_npy(contents)), spelling
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_arrays_as_numpy_writes_them(tpier, seed):
+    rng = np.random.default_rng(seed)
+    for dtype in NUMPY_DTYPES:
+        shape = rng.integers(0, 5, rng.integers(0, 5)).tolist()
+        array = random_bits(rng, shape, np.dtype(dtype).newbyteorder(rng.choice(["<", ">"])))
+        array = array.T if rng.integers(2) else array
+        stream = io.BytesIO()
+        np.lib.format.write_array(stream, array, version=(int(rng.integers(1, 4)), 0))
+        tpier.put("x", stream.getvalue())
+        assert tpier.get("x") == packed_npy(array), (array.dtype, shape)
+
+
+@pytest.mark.parametrize("shape", [(1 << 56, 0), (0, 1 << 56), (1 << 28, 0, 1 << 28)], ids=str)
+def test_an_empty_array_may_have_vast_extents(tpier, shape):
+    original = npy_bytes(np.empty(shape, "uint8"))
+    tpier.put("x", original)
+    assert tpier.get("x") == original
+
+
 def test_a_second_array_is_ignored_with_a_warning(tpier):
     result = tpier.run("put", "x", "-", pipe_in=npy_bytes(counting(2)) + npy_bytes(counting(3)))
     assert result.returncode == 0
@@ -105,17 +134,10 @@ def test_a_second_array_is_ignored_with_a_warning(tpier):
     assert tpier.get("x") == npy_bytes(counting(2))
 
 
-def npz_bytes():
-    stream = io.BytesIO()
-    np.savez(stream, x=counting(3))
-    return stream.getvalue()
-
-
 REFUSED = {
     "empty": (b"", "it is empty"),
     "text": (b"1, 2, 3, 4, 5, 6\n", "neither a .npy nor a .safetensors"),
     "three bytes": (b"abc", "neither a .npy nor a .safetensors"),
-    "zip": (npz_bytes(), "zip archive"),
     "pickle": (pickle.dumps(counting(3)), "pickle"),
     "short pickle": (pickle.dumps(1), "pickle"),
     "gzip": (b"\x1f\x8b\x08\x08 and so on", "gzip"),

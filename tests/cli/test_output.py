@@ -22,20 +22,26 @@ def tpier(tpier):
 
 
 @pytest.fixture(scope="session")
-def no_tmpfile_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("preload") / "no_tmpfile.so"
-    source = Path(__file__).with_name("no_tmpfile.c")
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source], check=True)
-    return library
+def libraries(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("preload")
+    for name in ["no_tmpfile", "signal_midway"]:
+        source = Path(__file__).with_name(f"{name}.c")
+        words = ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", directory / f"{name}.so", source]
+        subprocess.run(words, check=True)
+    return directory
+
+
+def preload(tpier, library):
+    variables = tpier.environment
+    variables["LD_PRELOAD"] = f"{library} {variables.get('LD_PRELOAD', '')}"
+    variables["ASAN_OPTIONS"] = f"{variables.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0"
 
 
 @pytest.fixture(params=["nameless", "named"])
 def temporary(request, tpier):
     """The kind of temporary file that the file system lets tpier make."""
     if request.param == "named":
-        options = tpier.environment.get("ASAN_OPTIONS", "")
-        tpier.environment["LD_PRELOAD"] = str(request.getfixturevalue("no_tmpfile_library"))
-        tpier.environment["ASAN_OPTIONS"] = f"{options}:verify_asan_link_order=0"
+        preload(tpier, request.getfixturevalue("libraries") / "no_tmpfile.so")
     return request.param
 
 
@@ -108,6 +114,20 @@ def test_a_signal_leaves_no_temporary(tpier, tmp_path, old_file, temporary, numb
     meanwhile = interrupt_get(tpier, old_file, number)
     assert temporary == "nameless" or len(meanwhile) == 2
     assert contents_of(tmp_path) == {"out.npy": OLD}
+
+
+@pytest.mark.usefixtures("temporary")
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_in_mid_write_leaves_the_old_file_whole(tpier, old_file, libraries, number):
+    def heed_hang_up():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+
+    tpier.put("large", counting(100000))
+    preload(tpier, libraries / "signal_midway.so")
+    tpier.environment["SIGNAL_MIDWAY"] = str(number.value)
+    assert tpier.run("get", "large", "-o", old_file, preexec_fn=heed_hang_up).returncode == -number
+    assert old_file.read_bytes() == OLD
+    assert number == signal.SIGKILL or list(old_file.parent.iterdir()) == [old_file]
 
 
 def test_even_sigkill_leaves_no_temporary(tpier, tmp_path, old_file):

@@ -1,8 +1,10 @@
 """Where `put` reads from, and what it publishes."""
 
+import fcntl
 import os
 import pty
 import signal
+import termios
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ ARRAY = npy_bytes(counting(2, 3))
 MODEL = save({"w": counting(2, 3), "b": counting(3)})
 
 
-@pytest.mark.parametrize("name", ["x.npy", "x.safetensors", "X.NPY", "no extension", "-x"])
+@pytest.mark.parametrize("name", ["x.npy", "x.safetensors", "X.NPY", "no extension", "-x", "é 层"])
 def test_the_contents_tell_the_format(tpier, tmp_path, name):
     for contents in [ARRAY, MODEL]:
         (tmp_path / name).write_bytes(contents)
@@ -33,6 +35,17 @@ def test_standard_input_may_be_a_file_read_in_part(tpier, tmp_path):
 def test_a_pipe_may_be_named_and_larger_than_its_buffer(tpier):
     contents = npy_bytes(counting(1000, 1000))
     tpier.ok("put", "x", "/dev/stdin", pipe_in=contents)
+    assert tpier.get("x") == contents
+
+
+@pytest.mark.parametrize("contents", [ARRAY, MODEL], ids=["npy", "safetensors"])
+def test_a_fifo_that_gives_a_byte_at_a_time(tpier, tmp_path, contents):
+    os.mkfifo(tmp_path / "fifo")
+    with tpier.start("put", "x", "fifo") as process, open(tmp_path / "fifo", "wb", 0) as fifo:
+        for byte in contents:
+            fifo.write(bytes([byte]))
+            wait_until(lambda: not any(fcntl.ioctl(fifo, termios.FIONREAD, bytes(4))))
+    assert process.returncode == 0
     assert tpier.get("x") == contents
 
 
@@ -80,6 +93,21 @@ def test_an_interrupted_put_publishes_nothing(tpier):
         assert process.wait() == -signal.SIGINT
     wait_until(lambda: tpier.json("stats")["blocks"] == 0)
     assert tpier.listed() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_put_that_ends_between_tensors_keeps_the_old_record(tpier, number):
+    tpier.put("x", ARRAY)
+    before = tpier.json("ls")
+    with tpier.start("put", "x", "-") as process:
+        process.stdin.write(MODEL[:-1])
+        process.stdin.flush()
+        wait_until(lambda: tpier.json("stats")["blocks"] == 3)
+        process.send_signal(number)
+        assert process.wait() == -number
+    wait_until(lambda: tpier.json("stats")["blocks"] == 1)
+    assert tpier.json("ls") == before
+    assert tpier.get("x") == ARRAY
 
 
 def test_errors_name_their_cause(tpier, tmp_path):

@@ -62,7 +62,7 @@ def test_header_padding_matches_at_every_length(tpier):
         assert tpier.get("model") == original
 
 
-@pytest.mark.parametrize("metadata", [None, {"step": "7"}])
+@pytest.mark.parametrize("metadata", [None, {"step": "7"}, {"": ""}, {"k" * 1024: "v" * 100000}])
 def test_no_tensors(tpier, metadata):
     tpier.put("model", save({}, metadata))
     assert tpier.get("model") == save({}, metadata)
@@ -90,6 +90,10 @@ LOADABLE = {
     ),
     "null metadata": raw_safetensors({"__metadata__": None} | ONE_BYTE, b"a"),
     "an unknown field": raw_safetensors({"w": ONE_BYTE["w"] | {"note": [1.5]}}, b"a"),
+    "fields as a list": raw_safetensors({"w": ["U8", [1], [0, 1]]}, b"a"),
+    "escapes": raw_safetensors({"é😀/": ONE_BYTE["w"]}, b"a"),
+    "vast and empty": raw_safetensors({"w": entry("F32", [1 << 50, 0], 0, 0)}),
+    "a length like JSON's brace": raw_safetensors(ONE_BYTE, b"a", pad_to=ord("{")),
     "leading space": raw_safetensors(b"\n {} "),
     "a length like a pickle's magic": raw_safetensors(ONE_BYTE, b"a", pad_to=0x0280),
     "a length like a zip's magic": raw_safetensors(ONE_BYTE, b"a", pad_to=0x4B50),

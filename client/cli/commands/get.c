@@ -50,8 +50,10 @@ static bool parse_format(const char *path, const char *name, enum file_format *f
         return find_format(name, format) ||
                fail_usage("--format %s: expected npy, safetensors or png", phrase_quote(name).text);
 
+    /* The dot that hides a file begins no extension. */
     const char *dot = strrchr(path, '.');
-    return !dot || strchr(dot, '/') || find_format(dot + 1, format) ||
+    return !dot || dot == path || dot[-1] == '/' || strchr(dot, '/') ||
+           find_format(dot + 1, format) ||
            fail_usage("%s does not end in .npy, .safetensors or .png; choose one with --format",
                       phrase_quote(path).text);
 }

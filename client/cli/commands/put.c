@@ -43,13 +43,13 @@ static bool check_key(tpier_connection *connection, const char *key)
 }
 
 static bool publish(const struct arguments *arguments, const struct request *request,
-                    const struct manifest *manifest, struct input *input)
+                    struct source *source)
 {
     const char *key = arguments->operands[0];
     tpier_connection *connection = NULL;
     tpier_record *record = NULL;
     bool ok = arguments_connect(arguments, &connection) && check_key(connection, key) &&
-              (load_record(connection, manifest, input, request->device, &record) ||
+              (load_record(connection, source, request->device, &record) ||
                fail_within_file(arguments->operands[1])) &&
               succeeded(tpier_key_put(connection, key, record, &request->options, NULL));
 
@@ -61,22 +61,18 @@ static bool publish(const struct arguments *arguments, const struct request *req
 static bool run_put(const struct arguments *arguments)
 {
     const char *path = arguments->operands[1];
-    struct manifest manifest;
-    struct input input;
+    struct source source;
     struct request request;
 
     if (!parse_request(&request, arguments))
         return false;
     if (strcmp(path, "-") == 0 && isatty(STDIN_FILENO))
         return fail_usage("standard input is a terminal; pipe a file into it, or name one");
-    if (!input_open(&input, path))
-        return fail_within_file(path);
 
-    /* The header comes first, so that a wrong file starts no daemon. */
-    bool ok = manifest_read(&manifest, &input) ? publish(arguments, &request, &manifest, &input)
-                                               : fail_within_file(path);
-    manifest_deinit(&manifest);
-    input_close(&input);
+    /* The headers come first, so that a wrong file starts no daemon. */
+    bool ok =
+        source_open(&source, path) ? publish(arguments, &request, &source) : fail_within_file(path);
+    source_close(&source);
     return ok;
 }
 
@@ -85,6 +81,7 @@ const struct command command_put = {
     .operands = "KEY FILE",
     .summary = "Load a .npy or .safetensors file under a key",
     .details = "FILE may be - for standard input. Its contents tell its format.\n"
+               "A model.safetensors.index.json loads the shards beside it, as one record.\n"
                "If no socket is named and no daemon runs, this starts one.\n",
     .min_operands = 2,
     .max_operands = 2,

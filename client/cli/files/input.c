@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum {
     READ_STEP = 1 << 20
@@ -13,7 +12,7 @@ enum {
 
 bool input_open(struct input *input, const char *path)
 {
-    struct stat status;
+    struct stat *status = &input->as_opened;
 
     *input = (struct input){ .stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe") };
     if (!input->stream)
@@ -21,10 +20,10 @@ bool input_open(struct input *input, const char *path)
 
     /* Standard input may be a file of which someone has read the beginning. */
     off_t position = ftello(input->stream);
-    input->sized = position >= 0 && fstat(fileno(input->stream), &status) == 0 &&
-                   S_ISREG(status.st_mode) && status.st_size >= position;
+    input->sized = position >= 0 && fstat(fileno(input->stream), status) == 0 &&
+                   S_ISREG(status->st_mode) && status->st_size >= position;
     if (input->sized)
-        input->left = (uint64_t)(status.st_size - position);
+        input->left = (uint64_t)(status->st_size - position);
     return true;
 }
 
@@ -33,6 +32,32 @@ void input_close(struct input *input)
     if (input->stream && input->stream != stdin)
         fclose(input->stream);
     input->stream = NULL;
+}
+
+static bool is_unchanged(const struct stat *now, const struct stat *then)
+{
+    return now->st_dev == then->st_dev && now->st_ino == then->st_ino &&
+           now->st_size == then->st_size && now->st_mtim.tv_sec == then->st_mtim.tv_sec &&
+           now->st_mtim.tv_nsec == then->st_mtim.tv_nsec;
+}
+
+bool input_reopen(struct input *input, const char *path)
+{
+    const struct input before = *input;
+
+    if (!input_open(input, path))
+        return false;
+    if (!is_unchanged(&input->as_opened, &before.as_opened))
+        return fail("it has changed since its header was read");
+    return input_skip(input, input->left - before.left);
+}
+
+bool input_skip(struct input *input, uint64_t size)
+{
+    if (fseeko(input->stream, (off_t)size, SEEK_CUR) != 0)
+        return fail("cannot read it: %s", strerror(errno));
+    input->left -= size;
+    return true;
 }
 
 static bool refuse_short(const char *what, uint64_t needed, uint64_t present)

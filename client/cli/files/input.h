@@ -4,16 +4,24 @@
 #include "base.h"
 
 #include <stdio.h>
+#include <sys/stat.h>
 
 struct input {
     FILE *stream;
     bool sized;    /* its length is known, as a pipe's is not */
     uint64_t left; /* bytes, if it is sized */
+    struct stat as_opened;
 };
 
 /* The path "-" is standard input. */
 MUST_USE bool input_open(struct input *input, const char *path);
 void input_close(struct input *input);
+
+/* Goes on where a sized input was closed. Fails if the file has changed since it was opened. */
+MUST_USE bool input_reopen(struct input *input, const char *path);
+
+/* Only for a sized input. */
+MUST_USE bool input_skip(struct input *input, uint64_t size);
 
 /* Fails if the input is known to end within `size` bytes. `what` names them: "the header". */
 MUST_USE bool input_expect(const struct input *input, uint64_t size, const char *what);

@@ -79,44 +79,59 @@ static bool check_end(const struct manifest *manifest, struct input *input)
         return false;
     if (next == EOF)
         return true;
-    if (!manifest->may_continue)
+    if (manifest->format != STORED_NPY)
         return fail("the bytes at its end belong to no tensor");
     complain("warning: ignoring what follows the first array, as numpy.load does");
     return true;
 }
 
-/* On failure, `tensors` still holds those that were allocated. */
-static bool load_tensors(tpier_connection *connection, const struct manifest *manifest,
-                         struct input *input, DLDevice device, tpier_named_tensor *tensors)
+/* Advances `*next` past each tensor that it begins. Those are the caller's, on failure too. */
+static bool load_tensors(tpier_connection *connection, struct source_file *file, DLDevice device,
+                         tpier_named_tensor **next)
 {
-    for (size_t i = 0; i < manifest->n_tensors; i++) {
-        const struct stored_tensor *stored = &manifest->tensors[i];
-        tpier_tensor **tensor = &tensors[i].tensor;
+    for (size_t i = 0; i < file->manifest.n_tensors; i++) {
+        const struct stored_tensor *stored = &file->manifest.tensors[i];
 
-        tensors[i].name = stored->name;
-        if (!allocate_like(connection, stored, device, tensor) || !fill(*tensor, stored, input) ||
-            (device.device_type == kDLCUDA && !move_to_gpu(connection, device, tensor)))
+        if (stored->is_superseded) {
+            if (!input_skip(&file->input, stored->nbytes))
+                return false;
+            continue;
+        }
+
+        tpier_named_tensor *named = (*next)++;
+        named->name = stored->name;
+        if (!allocate_like(connection, stored, device, &named->tensor) ||
+            !fill(named->tensor, stored, &file->input) ||
+            (device.device_type == kDLCUDA && !move_to_gpu(connection, device, &named->tensor)))
             return fail_within_tensor(stored->name);
     }
-    return check_end(manifest, input);
+    return check_end(&file->manifest, &file->input);
 }
 
-bool load_record(tpier_connection *connection, const struct manifest *manifest, struct input *input,
-                 DLDevice device, tpier_record **record)
+static bool load_file(tpier_connection *connection, struct source_file *file, DLDevice device,
+                      tpier_named_tensor **next)
 {
-    tpier_named_tensor *tensors = allocate_array(manifest->n_tensors, sizeof *tensors);
-    uint64_t total = 0;
+    bool ok = source_file_resume(file) && load_tensors(connection, file, device, next);
 
-    for (size_t i = 0; i < manifest->n_tensors; i++)
-        total += manifest->tensors[i].nbytes;
-    progress_begin("loading", total);
+    input_close(&file->input);
+    return ok || fail_within_shard(file);
+}
 
-    bool ok = load_tensors(connection, manifest, input, device, tensors) &&
-              succeeded(tpier_record_new(tensors, manifest->n_tensors, manifest->meta,
-                                         manifest->n_meta, record));
+bool load_record(tpier_connection *connection, struct source *source, DLDevice device,
+                 tpier_record **record)
+{
+    tpier_named_tensor *tensors = allocate_array(source->n_tensors, sizeof *tensors);
+    tpier_named_tensor *next = tensors;
+    bool ok = true;
+
+    progress_begin("loading", source->nbytes);
+    for (size_t i = 0; ok && i < source->n_files; i++)
+        ok = load_file(connection, &source->files[i], device, &next);
+    ok = ok && succeeded(tpier_record_new(tensors, source->n_tensors, source->meta, source->n_meta,
+                                          record));
 
     progress_end();
-    for (size_t i = 0; i < manifest->n_tensors; i++)
+    for (size_t i = 0; i < source->n_tensors; i++)
         tpier_tensor_release(tensors[i].tensor);
     free(tensors);
     return ok;

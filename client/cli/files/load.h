@@ -1,8 +1,8 @@
 /* Reads a file's data straight into the daemon's memory. */
 #pragma once
 
-#include "files/manifest.h"
+#include "files/source.h"
 
 /* Gives a record, the caller's to release. A GPU's tensors pass through the host one at a time. */
-MUST_USE bool load_record(tpier_connection *connection, const struct manifest *manifest,
-                          struct input *input, DLDevice device, tpier_record **record);
+MUST_USE bool load_record(tpier_connection *connection, struct source *source, DLDevice device,
+                          tpier_record **record);

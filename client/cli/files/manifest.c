@@ -1,29 +1,14 @@
 #include "files/manifest.h"
 
+#include "files/foreign.h"
 #include "files/npy.h"
 #include "files/safetensors.h"
+#include "files/shard_index.h"
 #include "phrase.h"
 
 #include <ctype.h>
 #include <inttypes.h>
 #include <string.h>
-
-/* What people most often have instead. */
-static const struct {
-    const char *magic;
-    const char *verdict;
-} foreign_formats[] = {
-    { "PK", "a zip archive, as .npz and .pt files are; save its tensors as .safetensors" },
-    { "\x80", "a Python pickle; save its tensors as .safetensors" },
-    { "\x1f\x8b", "compressed with gzip; pipe it through zcat" },
-    { "\x89HDF", "an HDF5 file; save its tensors as .safetensors" },
-    { "version ", "a Git LFS pointer; fetch the file itself with 'git lfs pull'" },
-};
-
-static bool begins_with(const char preamble[PREAMBLE_SIZE], const char *magic)
-{
-    return memcmp(preamble, magic, strlen(magic)) == 0;
-}
 
 static bool read_header(struct manifest *manifest, struct input *input)
 {
@@ -39,16 +24,17 @@ static bool read_header(struct manifest *manifest, struct input *input)
     bool whole = input_read(input, preamble, sizeof preamble, "the header");
     if (!input_peek(input, &next))
         return false;
-    if (begins_with(preamble, NPY_MAGIC))
+    if (memcmp(preamble, NPY_MAGIC, strlen(NPY_MAGIC)) == 0)
         return whole && npy_read_header(manifest, input, preamble);
 
     /* safetensors has no magic, and its header's length may look like another format's. */
     memcpy(&length, preamble, sizeof length);
     if (length <= UINT32_MAX && (next == '{' || isspace(next)))
         return safetensors_read_header(manifest, input, length);
-    for (size_t i = 0; i < ARRAY_SIZE(foreign_formats); i++)
-        if (begins_with(preamble, foreign_formats[i].magic))
-            return fail("it is %s", foreign_formats[i].verdict);
+    if (shard_index_begins_so(preamble))
+        return shard_index_read(manifest, input, preamble);
+    if (!refuse_foreign(input, preamble))
+        return false;
     if (next == '{')
         return safetensors_read_header(manifest, input, length);
     return fail("it is neither a .npy nor a .safetensors file");
@@ -66,7 +52,7 @@ static bool check_length(const struct manifest *manifest, struct input input)
             return fail_within_tensor(tensor->name);
         input.left -= tensor->nbytes;
     }
-    return !input.left || manifest->may_continue ||
+    return !input.left || manifest->format == STORED_NPY ||
            fail("%" PRIu64 " bytes at its end belong to no tensor", input.left);
 }
 

@@ -20,15 +20,23 @@ struct stored_tensor {
     uint64_t nbytes;
     bool column_major;
     bool big_endian;
+    bool is_superseded; /* by its namesake in another shard */
+};
+
+enum stored_format {
+    STORED_NPY, /* which lets other bytes follow the data */
+    STORED_SAFETENSORS,
+    STORED_SHARD_INDEX, /* which has no tensors of its own */
 };
 
 struct manifest {
+    enum stored_format format;
     struct stored_tensor *tensors; /* in the order of their data, which has no gaps */
     size_t n_tensors;
     tpier_meta *meta;
     size_t n_meta;
     json_t *text_owner; /* of the names and the metadata, or NULL */
-    bool may_continue;  /* the format lets other bytes follow the data */
+    json_t *weight_map; /* an index's: from each tensor's name to that of its shard */
 };
 
 /* Tells the format from the contents, and leaves `input` at the data. Deinitialise on failure too.

@@ -13,17 +13,26 @@ enum {
     GROWTH_DIGITS = 21, /* NumPy leaves room for the first extent to grow to this many */
 };
 
-/* NumPy writes `code`, and also reads the name and the letter. */
+/* NumPy writes `code`, and also reads the name and the aliases, which are 64-bit Linux's. */
 static const struct npy_dtype {
     const char *name;
     const char *code;
-    const char *letter;
+    const char *aliases[10];
 } npy_dtypes[] = {
-    { "bool", "b1", "?" },      { "int8", "i1", "b" },        { "int16", "i2", "h" },
-    { "int32", "i4", "i" },     { "int64", "i8", "q" },       { "uint8", "u1", "B" },
-    { "uint16", "u2", "H" },    { "uint32", "u4", "I" },      { "uint64", "u8", "Q" },
-    { "float16", "f2", "e" },   { "float32", "f4", "f" },     { "float64", "f8", "d" },
-    { "complex64", "c8", "F" }, { "complex128", "c16", "D" },
+    { "bool", "b1", { "?", "bool_" } },
+    { "int8", "i1", { "b", "byte" } },
+    { "int16", "i2", { "h", "short" } },
+    { "int32", "i4", { "i", "intc" } },
+    { "int64", "i8", { "l", "n", "p", "q", "int", "int_", "intp", "long", "longlong" } },
+    { "uint8", "u1", { "B", "ubyte" } },
+    { "uint16", "u2", { "H", "ushort" } },
+    { "uint32", "u4", { "I", "uintc" } },
+    { "uint64", "u8", { "L", "N", "P", "Q", "uint", "uintp", "ulong", "ulonglong" } },
+    { "float16", "f2", { "e", "half" } },
+    { "float32", "f4", { "f", "single" } },
+    { "float64", "f8", { "d", "double", "float" } },
+    { "complex64", "c8", { "F", "csingle" } },
+    { "complex128", "c16", { "D", "cdouble", "complex" } },
 };
 
 static const struct npy_dtype *find_dtype(const char *spelling)
@@ -31,9 +40,11 @@ static const struct npy_dtype *find_dtype(const char *spelling)
     for (size_t i = 0; i < ARRAY_SIZE(npy_dtypes); i++) {
         const struct npy_dtype *dtype = &npy_dtypes[i];
 
-        if (strcmp(spelling, dtype->name) == 0 || strcmp(spelling, dtype->code) == 0 ||
-            strcmp(spelling, dtype->letter) == 0)
+        if (strcmp(spelling, dtype->name) == 0 || strcmp(spelling, dtype->code) == 0)
             return dtype;
+        for (const char *const *alias = dtype->aliases; *alias; alias++)
+            if (strcmp(spelling, *alias) == 0)
+                return dtype;
     }
     return NULL;
 }
@@ -96,7 +107,7 @@ bool npy_read_header(struct manifest *manifest, struct input *input,
 
     manifest->tensors = allocate_array(1, sizeof *manifest->tensors);
     manifest->n_tensors = 1;
-    manifest->may_continue = true;
+    manifest->format = STORED_NPY;
 
     bool ok = describe_tensor(manifest->tensors, text, size);
     free(text);

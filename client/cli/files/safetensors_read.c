@@ -59,14 +59,20 @@ static bool read_offsets(struct stored_tensor *tensor, const json_t *value)
     return true;
 }
 
+/* The safetensors library also takes the three fields as a list. */
+static const json_t *field_of(const json_t *entry, const char *name, size_t place)
+{
+    return json_object_get(entry, name) ?: json_array_get(entry, place);
+}
+
 static bool read_tensor(struct stored_tensor *tensor, const char *name, const json_t *entry)
 {
     tensor->name = name;
-    if (!json_is_object(entry))
+    if (!json_is_object(entry) && json_array_size(entry) != 3)
         return fail("its entry must be an object");
-    if (!read_dtype(tensor, json_object_get(entry, "dtype")) ||
-        !read_shape(tensor, json_object_get(entry, "shape")) ||
-        !read_offsets(tensor, json_object_get(entry, "data_offsets")))
+    if (!read_dtype(tensor, field_of(entry, "dtype", 0)) ||
+        !read_shape(tensor, field_of(entry, "shape", 1)) ||
+        !read_offsets(tensor, field_of(entry, "data_offsets", 2)))
         return false;
 
     if (comes_in_pairs(tensor->dtype) && tensor->ndim && tensor->shape[tensor->ndim - 1] % 2 == 0) {
@@ -151,6 +157,7 @@ bool safetensors_read_header(struct manifest *manifest, struct input *input, uin
     if (!parsed)
         return fail_within("its JSON header is damaged");
 
+    manifest->format = STORED_SAFETENSORS;
     manifest->text_owner = header;
     if (!json_is_object(header))
         return fail("its JSON header must be an object");

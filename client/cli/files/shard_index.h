@@ -1,0 +1,11 @@
+/* A sharded checkpoint's index, model.safetensors.index.json: which file holds each tensor. */
+#pragma once
+
+#include "files/manifest.h"
+
+/* Whether a file that begins so may be a JSON object. */
+bool shard_index_begins_so(const char preamble[PREAMBLE_SIZE]);
+
+/* Goes on from the preamble, to the end. No shard's name leads out of the index's directory. */
+MUST_USE bool shard_index_read(struct manifest *manifest, struct input *input,
+                               const char preamble[PREAMBLE_SIZE]);
