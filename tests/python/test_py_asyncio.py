@@ -298,3 +298,10 @@ def test_an_abandoned_loop_does_not_keep_its_receiver(pier):
     del task
     gc.collect()
     wait_until(lambda: not pier.channels())
+
+
+def test_arequest_refuses_a_stream_that_its_thread_cannot_see(pier):
+    with pier.sender("c") as tx:
+        with pytest.raises(tp.InvalidArgument, match="per-thread stream"):
+            asyncio.run(tx.arequest(np.ones(3), 0, stream=2))
+        assert tx.backlog() == 0

@@ -10,7 +10,7 @@ from tensorpier._errors import EndOfStream, Error, InvalidArgument, WrongType
 from tensorpier._inputs import source_view
 from tensorpier._names import FOREVER, Dims, device_name, dims, dtype_name, nanoseconds
 from tensorpier._placing import place
-from tensorpier._streams import stream_handle
+from tensorpier._streams import PER_THREAD, stream_handle
 from tensorpier._tensor import Tensor
 from tensorpier._values import STRUCTURE_KEY, blame, flatten_with_meta, rebuild
 
@@ -258,6 +258,11 @@ class Sender(_End):
         """`request`, for asyncio."""
         from tensorpier._awaiting import request
 
+        if stream_handle(stream) == PER_THREAD:
+            raise InvalidArgument(
+                "arequest waits on another thread, which cannot see this one's per-thread stream; "
+                "name another stream, or none"
+            )
         return await request(
             lambda left: self.request(
                 value, left, meta=meta, copy=copy, device=device, stream=stream

@@ -9,6 +9,7 @@ from tensorpier._names import is_from
 # As in tpier.h. All but the first are the array API's numbers too.
 WHOLE_CONTEXT = 0
 LEGACY = 1
+PER_THREAD = 2
 NO_WAIT = -1
 
 
