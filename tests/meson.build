@@ -18,7 +18,17 @@ endif
 pairs = static_library('pairs', 'support/pairs.c', dependencies: [runner, proto])
 tap = {'protocol': 'tap', 'timeout': 1800}
 
-foreach name : ['batch', 'core', 'engine', 'geometry', 'heap', 'machine', 'text', 'wire']
+foreach name : ['core', 'core_model']
+  test(
+    name,
+    executable('test_' + name, 'unit/test_@0@.c'.format(name), 'support/core_rig.c',
+               dependencies: [runner, daemon_core]),
+    suite: 'unit',
+    kwargs: tap,
+  )
+endforeach
+
+foreach name : ['batch', 'engine', 'geometry', 'heap', 'machine', 'text', 'wire']
   test(
     name,
     executable('test_' + name, 'unit/test_@0@.c'.format(name), link_with: pairs,

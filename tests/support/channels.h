@@ -8,9 +8,6 @@
 #define RECEIVER(...) TPIER_OPTIONS(tpier_receiver_options, __VA_ARGS__)
 #define SEND(...) TPIER_OPTIONS(tpier_send_options, __VA_ARGS__)
 
-/* For hot loops, since ck_assert() writes to a file even when it passes. */
-#define require(condition) ((condition) ? (void)0 : (void)ck_abort_msg("not so: %s", #condition))
-
 /* For a wait that must end by itself: long, so that a busy machine does not fail the test. */
 #define PATIENTLY (60 * SECOND)
 

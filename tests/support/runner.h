@@ -25,3 +25,6 @@ const char *find_built(const char *name);
 
 /* Whether TPIER_TEST_GPU asks for the real driver, instead of the simulator. */
 bool on_real_gpu(void);
+
+/* For hot loops, since ck_assert() writes to a file even when it passes. */
+#define require(condition) ((condition) ? (void)0 : (void)ck_abort_msg("not so: %s", #condition))

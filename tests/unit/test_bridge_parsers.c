@@ -16,10 +16,6 @@ enum {
     MAX_TEST_DIMS = 5
 };
 
-/* ck_assert() makes a system call even when it passes. */
-#define require(condition) \
-    ((condition) ? (void)0 : (void)({ ck_abort_msg("%s is false", #condition); }))
-
 #define PICK(random, array) (array)[random_next(random) % ARRAY_SIZE(array)]
 
 static const char *const texts[] = { "", "a", "layer.0/weight", "\xc3\xa9\xf0\x9f\x98\x80" };

@@ -1,86 +1,9 @@
 /* The core without sockets, on a clock that the test turns. */
-#include "daemon/core.h"
-#include "tests/support/runner.h"
+#include "tests/support/core_rig.h"
 
-#include <semaphore.h>
-
-static struct core core;
-static sem_t jobs_ended;
-static struct buffer heard; /* the frame that last_message() gave last */
-
-static void wake(void *unused)
+static void set_up(void)
 {
-    (void)unused;
-    sem_post(&jobs_ended);
-}
-
-static void start_core(void)
-{
-    struct core_config config = { .host_limit = 64 * MIB, .copy_threads = 2, .wake = wake };
-
-    sem_init(&jobs_ended, 0, 0);
-    ck_assert(!core_init(&core, &config, 0));
-}
-
-static void stop_core(void)
-{
-    core_deinit(&core);
-    buffer_deinit(&heard);
-    ck_assert(core.host.pool.used == 0 && core.host.occupied == 0 && core.peers.buffered == 0);
-}
-
-static void finish_jobs(void)
-{
-    while (core.memory.workers.unfinished) {
-        sem_wait(&jobs_ended);
-        core_collect_jobs(&core);
-    }
-}
-
-static void pass(int64_t time)
-{
-    const int64_t until = core.memory.now + time;
-
-    while (core_next_deadline(&core) <= until)
-        core_advance(&core, core_next_deadline(&core));
-    core_advance(&core, until);
-    finish_jobs();
-}
-
-static void say(struct peer *peer, struct message message)
-{
-    message.id = message_kind(message.type)->role == ROLE_REQUEST;
-    ck_assert(!message_encode(&peer->inbox.bytes, &message));
-    peer->last_moved = core.memory.now;
-    core_receive(&core, peer);
-}
-
-/* Takes everything that the peer has been sent, and gives the last message. */
-static struct message last_message(struct peer *peer)
-{
-    struct message message = { 0 };
-
-    finish_jobs();
-    heard.size = 0;
-    buffer_put(&heard, peer->outbox.bytes.data, peer->outbox.bytes.size);
-    outbox_deinit(&peer->outbox);
-    peer_recharge(peer);
-    for (struct reader in = { .rest = buffer_span(&heard) }; in.rest.size;) {
-        struct frame_header header = frame_header_read(&in);
-
-        ck_assert(!message_decode(&header, reader_take(&in, header.size), &message));
-    }
-    return message;
-}
-
-static struct peer *greeted_peer(void)
-{
-    struct peer *peer = peer_new(&core.peers, 1);
-
-    say(peer,
-        (struct message){ .type = MSG_HELLO, .hello = { .magic = PROTO_MAGIC, .version = 1 } });
-    ck_assert_int_eq(last_message(peer).type, MSG_WELCOME);
-    return peer;
+    start_core(64 * MIB, 0);
 }
 
 static void ask_for(struct peer *peer, uint64_t size)
@@ -104,14 +27,6 @@ static uint64_t allocate(struct peer *peer, uint64_t size)
         return 0;
     ck_assert(reply.type == MSG_TENSOR && !descriptor_decode(reply.tensor.descriptor, &descriptor));
     return descriptor.block.id;
-}
-
-static void release(struct peer *peer, uint64_t block)
-{
-    const uint64_t hold[] = { block, 1 };
-
-    say(peer, (struct message){ .type = MSG_RELEASE,
-                                .release = { { (const uint8_t *)hold, sizeof hold } } });
 }
 
 START_TEST(idle_pages_stay_warm_for_a_while_and_then_the_core_sleeps)
@@ -243,7 +158,7 @@ END_TEST
 
 void add_tests(TCase *tests)
 {
-    tcase_add_checked_fixture(tests, start_core, stop_core);
+    tcase_add_checked_fixture(tests, set_up, stop_core);
     tcase_add_test(tests, idle_pages_stay_warm_for_a_while_and_then_the_core_sleeps);
     tcase_add_test(tests, a_block_allocated_during_a_trim_is_backed_again);
     tcase_add_test(tests, fragments_cannot_carry_the_store_far_past_its_limit);
