@@ -24,10 +24,10 @@ TARGET_RATIO = 2
 
 
 @contextlib.contextmanager
-def own_daemon() -> Iterator[tp.Pier]:
+def own_daemon(*options: str) -> Iterator[tp.Pier]:
     with tempfile.TemporaryDirectory(prefix="tpier-bench-") as directory:
         socket = Path(directory, "socket")
-        command = [str(BUILD_DIR / "daemon/tpierd"), "--socket", str(socket)]
+        command = [str(BUILD_DIR / "daemon/tpierd"), "--socket", str(socket), *options]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as daemon:
             try:
                 yield connect_once_ready(socket)

@@ -51,6 +51,9 @@ int64_t core_next_deadline(struct core *core);
 /* Handles the whole frames in a peer's inbox, until the peer is congested. */
 void core_receive(struct core *core, struct peer *peer);
 
+/* The same, but it also stops soon after the real clock passes `deadline`. See `has_backlog`. */
+void core_receive_until(struct core *core, struct peer *peer, int64_t deadline);
+
 void core_collect_jobs(struct core *core);
 
 /* Whether it has neither clients nor data. */

@@ -13,6 +13,8 @@
 
 #include <inttypes.h>
 
+#define NOTICES_OWED 16
+
 static tpier_status handle_hello(const struct core *core, struct peer *peer,
                                  const struct message *request)
 {
@@ -269,38 +271,68 @@ static tpier_status check_header(const struct peer *peer, const struct frame_hea
 }
 
 /* Returns false when more bytes must come first. */
-static bool receive_frame(struct core *core, struct peer *peer)
+static bool receive_frame(struct core *core, struct peer *peer, const struct frame_header *header)
 {
-    struct frame_header header;
+    tpier_status status = check_header(peer, header);
     struct span body;
 
-    peer->skipping -= inbox_skip(&peer->inbox, peer->skipping);
-    if (!inbox_peek(&peer->inbox, &header))
-        return false;
-
-    tpier_status status = check_header(peer, &header);
     if (status) {
         peer_cut_off(peer, status);
-    } else if (inbox_take(&peer->inbox, &header, &body)) {
+    } else if (inbox_take(&peer->inbox, header, &body)) {
         peer->admitted = 0;
-        handle_frame(core, peer, &header, body);
+        handle_frame(core, peer, header, body);
     } else {
         if (!peer->admitted)
-            admit(peer, &header);
+            admit(peer, header);
         return peer->skipping;
     }
     return true;
 }
 
-void core_receive(struct core *core, struct peer *peer)
-{
-    while (peer->state != PEER_CUT_OFF && !peer_is_congested(peer) && receive_frame(core, peer))
-        continue;
+/* What a peer has had since others were last heard. */
+struct turn {
+    int64_t deadline;
+    unsigned requests;
+    unsigned notices;
+};
 
-    /* A descriptor comes with the first byte of its frame, so none is left once the bytes are gone.
-     */
-    if (peer->inbox.flooded || (peer->inbox.n_fds && !inbox_pending(&peer->inbox)))
+/* A turn has room for a request and the notices around it, however late it is. */
+static bool turn_admits(struct turn *turn, const struct frame_header *header)
+{
+    const bool is_owed = header->id ? turn->requests++ == 0 : turn->notices++ < NOTICES_OWED;
+
+    return is_owed || clock_now() < turn->deadline;
+}
+
+/* One comes with the first byte of its frame, so only an unfinished frame can leave one over. */
+static bool has_stray_descriptors(const struct peer *peer)
+{
+    const struct inbox *inbox = &peer->inbox;
+
+    return inbox->flooded || (!peer->has_backlog && inbox->n_fds > (inbox_pending(inbox) ? 1 : 0));
+}
+
+void core_receive_until(struct core *core, struct peer *peer, int64_t deadline)
+{
+    struct turn turn = { .deadline = deadline };
+    struct frame_header header;
+
+    peer->has_backlog = false;
+    while (peer->state != PEER_CUT_OFF) {
+        peer->skipping -= inbox_skip(&peer->inbox, peer->skipping);
+        if (!inbox_peek(&peer->inbox, &header))
+            break;
+        peer->has_backlog = peer_is_congested(peer) || !turn_admits(&turn, &header);
+        if (peer->has_backlog || !receive_frame(core, peer, &header))
+            break;
+    }
+    if (has_stray_descriptors(peer))
         peer_cut_off(peer,
                      error_set(TPIER_ERR_PROTOCOL, "it sent descriptors that no frame declares"));
     peer_tidy(peer);
+}
+
+void core_receive(struct core *core, struct peer *peer)
+{
+    core_receive_until(core, peer, NEVER);
 }

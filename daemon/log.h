@@ -3,6 +3,7 @@
 
 #include "util/macros.h"
 
+#include <stdbool.h>
 #include <syslog.h>
 
 /* Users' text must come through label_quote(). */
@@ -11,3 +12,7 @@ PRINTF_LIKE(2, 3) void log_at(int priority, const char *format, ...);
 #define log_error(...) log_at(LOG_ERR, __VA_ARGS__)       /* the daemon cannot do its job */
 #define log_warning(...) log_at(LOG_WARNING, __VA_ARGS__) /* a client lost something */
 #define log_line(...) log_at(LOG_INFO, __VA_ARGS__)
+
+/* For what a client can cause at will, which must not fill the disk. Only for the loop's thread. */
+#define log_frequent_warning(...) (log_has_room() ? log_warning(__VA_ARGS__) : (void)0)
+bool log_has_room(void);

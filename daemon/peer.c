@@ -10,6 +10,7 @@
  * and a request that would pass it is refused. Stalled peers lose their share first.
  */
 #define SMALL_BUFFER (64 * KIB)
+#define FEW_DESCRIPTORS 4
 #define PEER_BUDGET (3 * (uint64_t)LIMIT_FRAME_BYTES)
 #define TOTAL_BUDGET (512 * MIB)
 #define STALLED_AFTER (2 * SECOND)
@@ -150,7 +151,8 @@ void peer_cut_off(struct peer *peer, tpier_status status)
 
     if (peer->state == PEER_CUT_OFF)
         return;
-    log_warning("cutting off client %s (pid %d): %s", peer->name.text, peer->pid, error_message());
+    log_frequent_warning("cutting off client %s (pid %d): %s", peer->name.text, peer->pid,
+                         error_message());
     if (!peer->deaf && outbox_push(&peer->outbox, &fatal, -1))
         peer->deaf = true;
     peer_set_state(peer, PEER_CUT_OFF);
@@ -182,7 +184,8 @@ void peer_send_status(struct peer *peer, uint64_t id, tpier_status status)
 
 bool peer_is_congested(const struct peer *peer)
 {
-    return !peer->deaf && outbox_pending(&peer->outbox) > SMALL_BUFFER;
+    return !peer->deaf && (outbox_pending(&peer->outbox) > SMALL_BUFFER ||
+                           outbox_pending_fds(&peer->outbox) > FEW_DESCRIPTORS);
 }
 
 void peer_recharge(struct peer *peer)
@@ -237,6 +240,7 @@ void peer_tidy(struct peer *peer)
         while (!LIST_EMPTY(&peer->pending))
             pending_end(LIST_FIRST(&peer->pending));
         inbox_deinit(&peer->inbox);
+        peer->has_backlog = false;
         keys_drop_ephemeral(peer->peers->keys, peer);
         ends_leave_all(peer, "died");
     }

@@ -50,6 +50,7 @@ struct peer {
     struct inbox inbox;
     struct outbox outbox;
     bool deaf;          /* its output is dropped */
+    bool has_backlog;   /* frames wait in its inbox, for its next turn or for it to read */
     size_t skipping;    /* bytes of a refused frame still to come */
     size_t admitted;    /* the size of the large frame that is arriving */
     size_t charged;     /* against the budget of all buffers */

@@ -16,9 +16,14 @@ struct attachment {
     int fd;
 };
 
+size_t outbox_pending_fds(const struct outbox *outbox)
+{
+    return outbox->attachments.size / sizeof(struct attachment);
+}
+
 static struct attachment *attachment_at(const struct outbox *outbox, size_t index)
 {
-    if (index >= outbox->attachments.size / sizeof(struct attachment))
+    if (index >= outbox_pending_fds(outbox))
         return NULL;
     return (struct attachment *)outbox->attachments.data + index;
 }

@@ -25,6 +25,8 @@ static inline size_t outbox_pending(const struct outbox *outbox)
     return outbox->bytes.size - outbox->sent;
 }
 
+size_t outbox_pending_fds(const struct outbox *outbox);
+
 /* Sends what the socket takes without waiting. Returns 0, or the errno of a failure. */
 MUST_USE int outbox_send(struct outbox *outbox, int socket);
 

@@ -12,6 +12,9 @@
 /* For a process that cannot be watched: far longer than a driver takes to end its work. */
 #define BLIND_QUARANTINE_SECONDS 5
 
+/* About a round trip, which is then all that clients with a backlog add to anyone else's. */
+#define TURN (SECOND / 50000)
+
 struct link {
     uv_poll_t poll;
     struct links *links;
@@ -20,9 +23,22 @@ struct link {
     int events; /* being polled for */
     bool awaits_exit;
     bool shut_down;
+    bool is_queued;
+    bool is_stranger;
+    TAILQ_ENTRY(link) queue_link;
+    TAILQ_ENTRY(link) stranger_link;
 };
 
 static void on_ready(uv_poll_t *poll, int status, int events);
+
+void links_init(struct links *links, uv_loop_t *loop, struct core *core,
+                void (*settle)(struct links *links))
+{
+    *links = (struct links){ .loop = loop, .core = core, .settle = settle };
+    TAILQ_INIT(&links->queue);
+    TAILQ_INIT(&links->strangers);
+    uv_idle_init(loop, &links->turns);
+}
 
 static tpier_status link_new(struct links *links, struct peer *peer, int fd, struct link **link)
 {
@@ -41,6 +57,9 @@ static tpier_status link_new(struct links *links, struct peer *peer, int fd, str
         return error_set(TPIER_ERR_SYSTEM, "cannot poll a descriptor: %s", uv_strerror(failure));
     }
     uv_poll_start(&created->poll, created->events, on_ready);
+    created->is_stranger = peer->state == PEER_NEW;
+    if (created->is_stranger)
+        TAILQ_INSERT_TAIL(&links->strangers, created, stranger_link);
     peer->transport = *link = created;
     return TPIER_OK;
 }
@@ -50,8 +69,26 @@ static void on_closed(uv_handle_t *handle)
     free(CONTAINER_OF(handle, struct link, poll));
 }
 
+static void leave_strangers(struct link *link)
+{
+    if (link->is_stranger)
+        TAILQ_REMOVE(&link->links->strangers, link, stranger_link);
+    link->is_stranger = false;
+}
+
+static void leave_queue(struct link *link)
+{
+    if (link->is_queued)
+        TAILQ_REMOVE(&link->links->queue, link, queue_link);
+    link->is_queued = false;
+    if (TAILQ_EMPTY(&link->links->queue))
+        uv_idle_stop(&link->links->turns);
+}
+
 static void link_close(struct link *link)
 {
+    leave_strangers(link);
+    leave_queue(link);
     link->peer->transport = NULL;
     uv_close((uv_handle_t *)&link->poll, on_closed);
     fd_close(&link->fd);
@@ -105,6 +142,35 @@ static void hang_up(struct link *link)
         peer_free(peer);
 }
 
+static void take_turn(struct link *link)
+{
+    struct core *core = link->links->core;
+
+    core_receive_until(core, link->peer, core->memory.now + TURN);
+    if (link->peer->plain_name)
+        leave_strangers(link);
+}
+
+static void on_turn(uv_idle_t *turns)
+{
+    struct links *links = CONTAINER_OF(turns, struct links, turns);
+    struct link *link = TAILQ_FIRST(&links->queue);
+
+    core_advance(links->core, clock_now());
+    leave_queue(link);
+    take_turn(link);
+    peer_mark_dirty(link->peer);
+    links->settle(links);
+}
+
+static void join_queue(struct link *link)
+{
+    if (!link->is_queued)
+        TAILQ_INSERT_TAIL(&link->links->queue, link, queue_link);
+    link->is_queued = true;
+    uv_idle_start(&link->links->turns, on_turn);
+}
+
 /* Returns false at the end of the stream. */
 static bool receive(struct link *link)
 {
@@ -123,7 +189,7 @@ static bool receive(struct link *link)
     if (received <= 0)
         return received < 0 && errno == EAGAIN;
     peer->last_moved = link->links->core->memory.now;
-    core_receive(link->links->core, peer);
+    take_turn(link);
     return true;
 }
 
@@ -144,7 +210,7 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     if (link->awaits_exit) {
         link_close(link);
         peer_free(peer);
-    } else if ((status < 0 || (events & UV_READABLE)) && !receive(link)) {
+    } else if ((status < 0 || (events & UV_READABLE)) && !peer->has_backlog && !receive(link)) {
         hang_up(link);
     } else {
         peer_mark_dirty(peer);
@@ -175,14 +241,17 @@ static void flush(struct link *link)
     struct peer *peer = link->peer;
 
     send_pending(link);
-    core_receive(link->links->core, peer); /* requests that congestion held up */
+    peer_tidy(peer);
+    if (peer->has_backlog && !peer_is_congested(peer))
+        join_queue(link);
 
     bool has_output = outbox_pending(&peer->outbox);
     if (peer->state == PEER_CUT_OFF && !has_output && !link->shut_down)
         link->shut_down = shutdown(link->fd, SHUT_WR) == 0;
 
     /* A peer that is dirty again is flushed again before the loop sleeps. */
-    int events = (peer_is_congested(peer) ? 0 : UV_READABLE) | (has_output ? UV_WRITABLE : 0);
+    const bool is_heard = !peer->has_backlog && !peer_is_congested(peer);
+    int events = (is_heard ? UV_READABLE : 0) | (has_output ? UV_WRITABLE : 0);
     if (events != link->events && !peer->dirty) {
         link->events = events;
         uv_poll_start(&link->poll, events, on_ready);
@@ -218,6 +287,19 @@ void links_flush(struct links *links)
         else if (!link && (peer->state == PEER_FORKED || peer->state == PEER_ANCHOR))
             adopt(links, peer);
     }
+}
+
+bool links_drop_stranger(struct links *links)
+{
+    struct link *link = TAILQ_FIRST(&links->strangers);
+
+    if (!link)
+        return false;
+    peer_cut_off(link->peer, error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of clients, "
+                                                        "and this one had not said HELLO"));
+    send_pending(link);
+    hang_up(link);
+    return true;
 }
 
 void links_close(struct links *links)

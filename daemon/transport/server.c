@@ -70,22 +70,22 @@ static void turn_away(int socket, tpier_status status)
                              .fatal = { status, span_of_string(error_message()) } };
     struct outbox outbox = { 0 };
 
-    log_warning("refusing a client: %s", error_message());
+    log_frequent_warning("refusing a client: %s", error_message());
     if (outbox_push(&outbox, &fatal, -1) == TPIER_OK && outbox_send(&outbox, socket))
-        log_line("it left before hearing why");
+        log_frequent_warning("it left before hearing why");
     outbox_deinit(&outbox);
     close(socket);
 }
 
-static tpier_status vet(const struct server *server, int socket, struct ucred *client,
-                        bool *is_reader)
+static tpier_status vet(struct server *server, int socket, struct ucred *client, bool *is_reader)
 {
     tpier_status status = socket_peer(socket, client)
                               ?: guests_admit(&server->config->guests, socket, client, is_reader);
 
     if (status)
         return status;
-    if (server->core.peers.count >= server->config->max_clients)
+    if (server->core.peers.count >= server->config->max_clients &&
+        !links_drop_stranger(&server->links))
         return error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of %u clients",
                          server->config->max_clients);
     return TPIER_OK;
@@ -107,7 +107,7 @@ static void welcome(struct server *server, int socket)
     peer->uid = client.uid;
     peer->is_reader = is_reader;
     if (link_open(&server->links, peer, socket)) {
-        log_warning("dropping a client: %s", error_message());
+        log_frequent_warning("dropping a client: %s", error_message());
         peer_free(peer);
     }
 }
@@ -122,7 +122,7 @@ static void on_connection(uv_poll_t *poll, int status, int events)
     int socket = accept4(server->listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket >= 0) {
         welcome(server, socket);
-    } else if (errno != EAGAIN && errno != ECONNABORTED) {
+    } else if (errno != EAGAIN && errno != ECONNABORTED && !links_drop_stranger(&server->links)) {
         /* Out of descriptors or memory. The socket stays readable, so polling on would spin. */
         uv_poll_stop(poll);
         server->accept_again_at = server->core.memory.now + ACCEPT_PAUSE;
@@ -242,7 +242,6 @@ tpier_status server_run(struct listener *listener, const struct server_config *c
     struct server server = {
         .config = config,
         .listener = listener,
-        .links = { .loop = &server.loop, .core = &server.core, .settle = settle },
         .timer_at = NEVER,
         .accept_again_at = NEVER,
         .exit_at = NEVER,
@@ -253,6 +252,7 @@ tpier_status server_run(struct listener *listener, const struct server_config *c
         listener_close(listener);
         return status;
     }
+    links_init(&server.links, &server.loop, &server.core, settle);
     status = serve(&server);
     uv_walk(&server.loop, close_handle, NULL);
     uv_run(&server.loop, UV_RUN_DEFAULT);

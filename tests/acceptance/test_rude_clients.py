@@ -1,0 +1,222 @@
+"""Whatever one client does, the others are served. `./dev bench rude` measures how quickly."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import rude_clients
+from harness import PATIENCE_S, TPIERD, Daemon, wait_until
+from plain_client import INT32, Client, RefusalError, Type, frame, hello, sized
+from rude_clients import FULL, MIB, connect_silently, get_frame, send_with
+
+DESCRIPTORS = 400
+CLIENTS = DESCRIPTORS - 64
+FRAME_BUDGET = 512 * MIB
+FORK, RESUME = 0x0103, 0x0104
+LIMIT = 6
+
+
+class WatchedDaemon(Daemon):
+    """A daemon with few descriptors, and what /proc says of it."""
+
+    def __init__(self, path, environment):
+        self.path = str(path)
+        self.log = path.with_name("log")
+        # ASan would otherwise keep what the daemon has freed.
+        options = environment.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [TPIERD, "--socket", path, "--host-limit", "16M"],
+                env=environment | {"ASAN_OPTIONS": options},
+                stderr=log,
+                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, [DESCRIPTORS] * 2),
+            )
+        self.proc = Path(f"/proc/{self.process.pid}")
+
+    def connect(self):
+        return Client(self.path, PATIENCE_S)
+
+    def descriptors(self):
+        return len(os.listdir(self.proc / "fd"))
+
+    def peak_bytes(self):
+        return int((self.proc / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    def cpu_seconds(self):
+        return sum(map(int, stat_of(self.process.pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    def is_sanitized(self):
+        return "libasan" in (self.proc / "maps").read_text()
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """What is sent meanwhile, the daemon finds all at once."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            wait_until(lambda: stat_of(self.process.pid)[0] == "T")
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+
+def stat_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+@pytest.fixture
+def daemon(runtime_dir, environment):
+    with WatchedDaemon(runtime_dir / "socket", environment) as started:
+        yield started
+
+
+@pytest.fixture
+def polite(daemon):
+    with daemon.connect() as client:
+        tensor = client.alloc((3,), INT32)
+        client.write(tensor, [1, 2, 3])
+        client.put("polite", {"": tensor})
+        yield client
+
+
+def counter(client, name):
+    names = ["pid", "clients", "keys", "channels", "blocks"]
+    return client.call(Type.STATS).take("5Q")[names.index(name)]
+
+
+def assert_served(client):
+    for _ in range(50):
+        record = client.get("polite")
+        assert client.read(record.tensors[""]) == [1, 2, 3]
+        assert client.put("polite", record.tensors) > record.version
+        client.release(*record.tensors.values())
+
+
+@pytest.mark.parametrize("kind", rude_clients.KINDS)
+def test_others_are_served_and_the_daemon_stays_small(daemon, polite, kind):
+    descriptors, peak = daemon.descriptors(), daemon.peak_bytes()
+
+    with rude_clients.running(kind, daemon.path):
+        assert_served(polite)
+        with daemon.connect() as newcomer:
+            assert_served(newcomer)
+
+    # Beside the store's 16 MiB. ASan adds its shadow, and copies a buffer to grow it.
+    allowed = 32 * MIB + (FRAME_BUDGET if kind == "sends_half_frames" else 0)
+    assert daemon.peak_bytes() - peak < allowed * (2 if daemon.is_sanitized() else 1)
+    wait_until(lambda: counter(polite, "clients") == 1)
+    wait_until(lambda: daemon.descriptors() <= descriptors)
+
+
+def test_a_backlog_does_not_go_before_a_single_request(daemon, polite):
+    """One counter gives the versions, so they show in what order the daemon took the puts."""
+    put = frame(Type.PUT, 1, sized("key") + bytes(12) + sized(bytes(8)) + bytes(8))
+    listing = frame(Type.LIST, 1, sized("", ""))
+    for n in range(1000):
+        version = polite.put(f"filler/{n}", {})
+
+    with daemon.connect() as rude:
+        # With no replies to deliver, nothing but the daemon's turns can hold it back.
+        rude.socket.shutdown(socket.SHUT_RD)
+        with daemon.stopped():
+            rude.socket.sendall((listing + put) * 50)
+            polite.socket.sendall(put)
+        assert polite.receive()[1].take("Q")[0] < version + 10
+        assert polite.get("key", newer_than=version + 50, timeout=-1).version == version + 51
+
+
+@pytest.mark.parametrize("padding", [0, MIB], ids=["waiting for a turn", "held back"])
+def test_a_backlog_is_finished_after_its_client_has_gone(daemon, polite, padding):
+    """Its last words may be a FORK, without which a child would lose its memory."""
+    polite.put("record", {}, {"padding": "x" * padding})
+    ours, theirs = socket.socketpair()
+
+    with daemon.connect() as child, daemon.connect() as parent, theirs:
+        tensor = parent.alloc((1,), INT32)
+        with daemon.stopped():
+            parent.socket.sendall(get_frame("record") * 50)
+            send_with(parent.socket, frame(FORK, 0, fds=1), [theirs.fileno()])
+        parent.socket.recv(1)
+        parent.close()
+
+        child.socket.close()
+        child.socket = ours
+        ours.settimeout(PATIENCE_S)
+        ours.sendall(frame(RESUME, 0, sized(tensor.block.to_bytes(8, "little"))))
+        child.put("inherited", {"": tensor})
+
+
+@pytest.mark.parametrize("kind", ["parks_descriptors", "asks_for_descriptors"])
+def test_a_connection_ties_up_few_descriptors(daemon, polite, kind):
+    before = daemon.descriptors()
+
+    with rude_clients.running(kind, daemon.path):
+        wait_until(lambda: daemon.descriptors() <= before + 100)
+
+
+def test_a_stopped_client_keeps_its_memory_until_it_is_killed(daemon, polite):
+    with rude_clients.running("stops_holding_everything", daemon.path) as rude:
+        wait_until(lambda: stat_of(rude.pid)[0] == "T")
+        with pytest.raises(RefusalError, match=f"pid {rude.pid}") as refusal:
+            polite.alloc((MIB,), INT32)
+        assert refusal.value.status == FULL
+        polite.put("rude/never", polite.get("polite").tensors)
+        assert_served(polite)
+
+    wait_until(lambda: counter(polite, "blocks") == 1)
+    polite.alloc((MIB,), INT32)
+
+
+def test_the_silent_give_way_and_are_told_why(daemon, polite):
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect_silently(daemon.path)) for _ in range(CLIENTS)]
+        assert b"had not said HELLO" in silent[0].recv(4096)
+
+        for _ in range(CLIENTS - 1):
+            stack.enter_context(daemon.connect())
+        with pytest.raises(RefusalError, match=f"limit of {CLIENTS} clients") as refusal:
+            daemon.connect()
+        assert refusal.value.status == LIMIT
+        assert_served(polite)
+
+
+def test_a_storm_does_not_fill_the_log(daemon, polite):
+    for _ in range(1000):
+        with connect_silently(daemon.path) as connection:
+            connection.sendall(bytes(16))
+            assert b"must be HELLO" in connection.recv(4096)
+
+    assert daemon.log.read_text().count("cutting off") <= 200
+    assert "leaving them out" in daemon.log.read_text()
+
+
+def test_a_daemon_out_of_descriptors_rests_and_recovers(daemon, polite):
+    with contextlib.ExitStack() as stack:
+        forker, latecomer = (stack.enter_context(daemon.connect()) for _ in range(2))
+        children = []
+        while daemon.descriptors() < DESCRIPTORS:
+            ours, theirs = socket.socketpair()
+            children.append(stack.enter_context(ours))
+            with theirs:
+                send_with(forker.socket, frame(FORK, 0, fds=1), [theirs.fileno()])
+            forker.call(Type.PING)
+
+        waiting = stack.enter_context(connect_silently(daemon.path))
+        waiting.sendall(frame(Type.HELLO, 1, hello("waiting")))
+        before = daemon.cpu_seconds()
+        time.sleep(1)
+        assert daemon.cpu_seconds() - before < 0.25, "it spins"
+        assert_served(polite)
+        with pytest.raises(RefusalError, match="open files"):
+            latecomer.get("polite")
+
+        for child in children:
+            child.close()
+        assert waiting.recv(4096)[4:6] == Type.WELCOME.to_bytes(2, "little")
+        wait_until(lambda: daemon.descriptors() < 100)
+        assert_served(latecomer)
