@@ -10,7 +10,8 @@
  * where a comment says otherwise. Handles may be released in any order.
  *
  * Options. Each options struct begins with its size, so that it can grow. Zero is every field's
- * default, and NULL means all defaults. TPIER_OPTIONS() makes one in place.
+ * default, and NULL means all defaults. TPIER_OPTIONS() makes one in place. An info struct
+ * that the library gives by pointer can grow too.
  *
  * Threads and fork. Any thread may use any handle at any time before its release. After fork(),
  * both processes may go on using and releasing every handle, independently. pthread_cancel() does

@@ -9,7 +9,7 @@
 
 static inline struct buffer read_golden_journal(void)
 {
-    FILE *file = fopen(GOLDEN_JOURNAL, "re");
+    FILE *file = fopen(getenv("TPIER_TEST_GOLDEN") ?: GOLDEN_JOURNAL, "re");
     struct buffer bytes = { 0 };
 
     ck_assert(file);

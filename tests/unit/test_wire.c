@@ -20,7 +20,7 @@
 
 static struct buffer golden_frame(const char *name)
 {
-    FILE *file = fopen(GOLDEN_FILE, "r");
+    FILE *file = fopen(getenv("TPIER_TEST_GOLDEN") ?: GOLDEN_FILE, "r");
     struct buffer frame = { 0 };
     char line[1024];
 
