@@ -104,6 +104,8 @@ foreach name : [
   )
 endforeach
 
+subdir('faults')
+
 if have_cuda
   test(
     'mdspan',

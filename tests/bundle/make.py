@@ -45,6 +45,8 @@ def device_programs(build_dir: Path) -> Iterator[Path]:
     """The check programs that can reach a driver, all of which do so through one function."""
     for test in introspect(build_dir, "tests"):
         program = Path(test["cmd"][0])
+        if "tensorpier:faults" in test["suite"]:  # it starts a driver for each of its steps
+            continue
         if is_binary(program) and " select_driver\n" in output_of("nm", program):
             yield program
 

@@ -21,6 +21,7 @@ static char suite_directory[] = "/tmp/tpier-test-XXXXXX";
 char test_directory[64];
 char socket_path[80];
 pid_t daemon_pid;
+const char *daemon_program;
 
 void check_status(const char *file, int line, const char *call, tpier_status status,
                   tpier_status expected, const char *text)
@@ -114,7 +115,7 @@ void daemon_start(const char *argument, ...)
     daemon_pid = fork();
     if (daemon_pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        execv(TPIERD, (char *const *)arguments);
+        execv(daemon_program ?: TPIERD, (char *const *)arguments);
         _exit(EXIT_FAILURE);
     }
     eventually(daemon_answers());

@@ -41,6 +41,7 @@ void use_daemons(TCase *tests);
 extern char test_directory[];
 extern char socket_path[];
 extern pid_t daemon_pid;
+extern const char *daemon_program; /* if set, it is started in place of tpierd */
 
 /* Starts tpierd on socket_path with more arguments, which end in NULL, and waits until it listens.
  */

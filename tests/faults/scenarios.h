@@ -1,0 +1,19 @@
+/* What clients do. Each checks its results, ends at the first failure, and releases all it made. */
+#pragma once
+
+#include "tests/support/daemon.h"
+
+/* They leave at most a key and a channel of this name. */
+#define SCENARIO_NAME "scenario"
+
+struct scenario {
+    const char *name;
+    tpier_status (*run)(tpier_connection *connection, DLDevice device);
+    DLDevice device;
+};
+
+enum {
+    N_SCENARIOS = 7
+};
+
+extern const struct scenario scenarios[N_SCENARIOS];
