@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,11 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import BUILD_DIR, ON_REAL_GPU, Cli, Daemon  # noqa: E402
+
+# A job in the background, or under nohup, ignores these, and so would every program under test.
+for ignored in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(ignored) == signal.SIG_IGN:
+        signal.signal(ignored, signal.default_int_handler)
 
 
 @pytest.fixture
