@@ -117,3 +117,5 @@ if have_cuda
     kwargs: tap,
   )
 endif
+
+subdir('fuzz')

@@ -9,13 +9,16 @@ else
   kernel_sets += {'neon': []}
 endif
 
+# They parse nothing, and instrumenting them would take longer than a short run of the fuzzers.
+uninstrumented = '-fsanitize=fuzzer-no-link' in get_option('c_args') ? ['-fno-sanitize=all'] : []
+
 # The conversions are loops for the compiler to vectorise, which it does at -O3 and without traps.
 host_kernels = []
 foreach name, flags : kernel_sets
   host_kernels += static_library(
     'kernels_' + name,
     'kernels_@0@.c'.format(name),
-    c_args: flags + '-fno-trapping-math',
+    c_args: flags + '-fno-trapping-math' + uninstrumented,
     override_options: get_option('b_sanitize') == 'none' ? ['optimization=3'] : ['optimization=1'],
     dependencies: proto,
     kwargs: internal_library,

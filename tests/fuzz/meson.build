@@ -1,0 +1,36 @@
+# Only the build that ./dev fuzz sets up can link these. Others list them for the linter.
+fuzz_includes = [public_include, include_directories('../../client/cli')]
+
+fuzz_common = static_library(
+  'fuzz_common', 'peers.c', 'scratch.c', 'script.c', 'stored.c', 'usage.c',
+  objects: tpier_cli.extract_objects(
+    'base.c', 'document.c', 'phrase.c', 'slice.c', 'display/escape.c', 'display/progress.c',
+    'display/screen.c', 'files/foreign.c', 'files/input.c', 'files/manifest.c', 'files/npy.c',
+    'files/npy_header.c', 'files/output.c', 'files/packed.c', 'files/safetensors_read.c',
+    'files/shard_index.c', 'files/source.c', 'files/temporary.c', 'numbers/decode.c',
+    'numbers/pieces.c',
+  ),
+  include_directories: fuzz_includes,
+  dependencies: [copy, jansson],
+  pic: false,
+  build_by_default: false,
+)
+
+# The library before it is sealed, so that a target may look inside.
+fuzz_client = declare_dependency(link_with: tpier_whole, dependencies: [copy, jansson])
+
+foreach name : [
+  'formats', 'frames', 'journal', 'npy', 'replies', 'ring', 'safetensors', 'shards', 'slice',
+]
+  executable(
+    name, name + '.c',
+    name in ['frames', 'journal', 'replies', 'ring'] ? ['mutator.c', '../support/random.c'] : [],
+    c_args: '-DTPIERD="@0@"'.format(tpierd.full_path()),
+    link_args: '-fsanitize=fuzzer',
+    link_depends: name == 'ring' ? tpierd : [],
+    link_with: fuzz_common,
+    include_directories: fuzz_includes,
+    dependencies: name in ['frames', 'journal'] ? daemon_core : fuzz_client,
+    build_by_default: false,
+  )
+endforeach

@@ -1,0 +1,9 @@
+/* A .npy header, a NUL, and the data. */
+#include "files/npy.h"
+#include "tests/fuzz/stored.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    read_framed(NPY_MAGIC "\x02\x00", PREAMBLE_SIZE, sizeof(uint32_t), data, size);
+    return 0;
+}
