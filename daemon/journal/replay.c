@@ -113,7 +113,8 @@ static tpier_status make_records(const struct changes *changes, struct peers *pe
             return status;
         if (!status) {
             change->record->version = change->version;
-            change->record->made_at = change->made_at;
+            /* Whatever the journal says, its age must not be negative, nor overflow. */
+            change->record->made_at = MIN(MAX(change->made_at, 0), peers->memory->now);
         } else if (++*n_lost <= MOST_NAMED_LOSSES) {
             log_error("key %s is lost: %s", label_quote(change->key.data, change->key.size).text,
                       status == TPIER_ERR_CONNECTION ? "its memory has gone, or is another key's"

@@ -6,8 +6,21 @@
 #include "tests/support/random.h"
 
 static const int64_t extremes[] = {
-    0, 1, 2, 3, 255, 4096, 2 << 20, INT32_MAX, UINT32_MAX, INT64_C(1) << 32, INT64_C(1) << 62,
-    -1, -256, INT64_MAX, INT64_MIN,
+    0,
+    1,
+    2,
+    3,
+    255,
+    4096,
+    2 << 20,
+    INT32_MAX,
+    UINT32_MAX,
+    INT64_C(1) << 32,
+    INT64_C(1) << 62,
+    -1,
+    -256,
+    INT64_MAX,
+    INT64_MIN,
 };
 
 static struct span choose_body(struct span input, struct random *random)

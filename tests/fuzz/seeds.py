@@ -119,6 +119,10 @@ def frames() -> list[bytes]:
         hello + 2 * allocate + frame("PUT", key, u32(9), i64(0), sized(record(first)), i64(10**9))
     )
     get = frame("GET", key, i64(0, 0), u32(0), action=second)
+    large, large_elsewhere = (  # which fit only if the key is evicted
+        frame("ALLOC", HOST, u32(1, UINT8), sized(i64(4 << 20)), action=client) for client in [0, 1]
+    )
+    changes = frame("CHANGES", sized(b"k"), i64(1, 0, 10**9), action=second)
     terms = sized(i64(3)) + sized(struct.pack("<3d", 1, 2, 3)) + 2 * sized(b"")
     ends = (
         keys
@@ -136,6 +140,8 @@ def frames() -> list[bytes]:
         keys + frame("FORK") + frame("RESUME", sized(i64(2)), action=3) + step(hang_up),
         keys + frame("COPY", sized(other + first + u32(0)), terms),
         keys + frame("COPY", sized(2 * first + u32(1) + i64(6, 12)), u32(0, 0, 0, 0), action=hasty),
+        keys + frame("RELEASE", sized(i64(2, 1, 3, 1))) + large + large_elsewhere,
+        keys + changes + changes + frame("DELETE", key, i64(0)),
         ends + frame("ANCHOR", channel) + frame("LOCATE", first[:32], action=second),
         ends + frame("AWAIT_REPLY", i64(1), u32(0), i64(0, 10**6)) + step(pause, 2),
         ends + frame("GIVE_BACK", i64(1), u32(0)) + frame("DETACH", i64(1)),
@@ -148,9 +154,9 @@ def journal() -> list[bytes]:
     checked, raw, end = 1, 2, 3
     golden = bytes.fromhex((UNIT_DIR / "journal-v1.golden").read_text())
 
-    def put(key: bytes, version: int, base: int, expiry: int = NEVER) -> bytes:
+    def put(key: bytes, version: int, base: int, expiry: int = NEVER, made_at: int = 1000) -> bytes:
         contents = record(descriptor(version, base, segment=2))
-        fields = i64(5, version, version) + sized(key) + u32(3) + i64(1000, expiry)
+        fields = i64(5, version, version) + sized(key) + u32(3) + i64(made_at, expiry)
         return step(0, 3, fields + sized(contents))
 
     begun = step(checked, 0, golden[:28]) + put(b"key", 11, 0)
@@ -168,6 +174,7 @@ def journal() -> list[bytes]:
     )
     return [
         step(raw, 0, golden) + clients,
+        begun + put(b"key", 12, 256, made_at=-(2**63)) + clients,  # its age overflowed
         begun + put(b"brief", 12, 256, 2 * 10**9) + step(0, 1, i64(6, 1, 12)) + clients,
         begun + step(raw, 0, b"damage") + put(b"other", 12, 256) + clients,
         begun + put(b"gone", 12, 256) + step(0, 2, i64(5, 13, 0) + sized(b"gone")) + clients,
@@ -193,8 +200,8 @@ def replies() -> list[bytes]:
         page("KEY_PAGE", 4),
         frame("CHANGE_PAGE"),
         frame("GPU_LIST"),
-        page("CLIENT_PAGE", 8) + page("USAGE_PAGE", 12),
-        page("CHANNEL_PAGE", 4) + page("USAGE_PAGE", 12),
+        frame("DONE") + page("USAGE_PAGE", 12) + page("CLIENT_PAGE", 8),
+        page("USAGE_PAGE", 12) + page("CHANNEL_PAGE", 4),
         frame("COUNTERS"),
         frame("DESCRIPTION"),
         opened + segment + frame("LEASED", i64(2, 1, 0, 256), u32(0, 1)),
