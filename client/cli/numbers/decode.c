@@ -159,12 +159,12 @@ static void decode_real(DLDataType dtype, const void *data, int64_t first, size_
 void decode_numbers(DLDataType dtype, const void *data, int64_t first, size_t count,
                     double *numbers)
 {
-    double parts[2 * DECODE_BATCH];
-
     if (dtype.code != kDLComplex) {
         decode_real(dtype, data, first, count, numbers);
         return;
     }
+
+    double parts[2 * DECODE_BATCH] = { 0 };
     decode_real((DLDataType){ kDLFloat, dtype.bits / 2, 1 }, data, 2 * first, 2 * count, parts);
     for (size_t i = 0; i < count; i++) {
         const double *pair = &parts[2 * i];
