@@ -45,6 +45,7 @@ def get_frame(key, timeout=0):
 def connect_silently(path):
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
+    connection.settimeout(60)
     return connection
 
 
