@@ -68,9 +68,9 @@ int main(int argc, char **argv)
     size_t size;
     void *base;
 
-    if (argc != 5 || strncmp(argv[1], "GPU", 3) != 0 || !read_hex(argv[1] + 3, &uuid, sizeof uuid) ||
-        !read_hex(argv[2], &handle, sizeof handle) || !read_size(argv[3], &offset) ||
-        !read_size(argv[4], &size)) {
+    if (argc != 5 || strncmp(argv[1], "GPU", 3) != 0 ||
+        !read_hex(argv[1] + 3, &uuid, sizeof uuid) || !read_hex(argv[2], &handle, sizeof handle) ||
+        !read_size(argv[3], &offset) || !read_size(argv[4], &size)) {
         fputs("Usage: open_ipc_handle UUID HANDLE OFFSET SIZE\n", stderr);
         return 2;
     }

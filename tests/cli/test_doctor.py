@@ -16,6 +16,7 @@ import threading
 import numpy as np
 import pytest
 from harness import TPIER, TPIERD, Cli, accepts, wait_until
+from plain_client import Client, RefusalError
 from terminal import Terminal, plain, width
 
 STRANGER, OTHER = 54321, 54322
@@ -205,7 +206,8 @@ def test_a_daemon_short_of_descriptors(doctor, start, path):
     assert "may open 80 files, too few" in examine(doctor)["descriptors", "warning"]
     with contextlib.ExitStack() as stack:
         for _ in range(45):
-            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(str(path))
+            with contextlib.suppress(RefusalError, ConnectionError):
+                stack.enter_context(Client(str(path)))
         assert "at its limit of" in examine(doctor)["descriptors", "problem"]
 
 

@@ -115,12 +115,25 @@ ssize_t __wrap_recvmsg(int fd, struct msghdr *header, int flags)
 }
 
 #if HAVE_CUDA
-#define FALLIBLE_CALLS(X)                                                                     \
-    X(DevicePrimaryCtxRetain)                                                                 \
-    X(CtxPushCurrent) X(CtxSynchronize) X(CtxRecordEvent) X(MemAlloc) X(MemHostAlloc)         \
-        X(MemHostRegister) X(IpcGetMemHandle) X(MemcpyHtoDAsync) X(MemcpyDtoHAsync)           \
-            X(MemcpyDtoDAsync) X(MemsetD8Async) X(StreamCreate) X(EventCreate) X(EventRecord) \
-                X(ModuleLoadData) X(ModuleGetFunction) X(LaunchKernel)
+#define FALLIBLE_CALLS(X)     \
+    X(DevicePrimaryCtxRetain) \
+    X(CtxPushCurrent)         \
+    X(CtxSynchronize)         \
+    X(CtxRecordEvent)         \
+    X(MemAlloc)               \
+    X(MemHostAlloc)           \
+    X(MemHostRegister)        \
+    X(IpcGetMemHandle)        \
+    X(MemcpyHtoDAsync)        \
+    X(MemcpyDtoHAsync)        \
+    X(MemcpyDtoDAsync)        \
+    X(MemsetD8Async)          \
+    X(StreamCreate)           \
+    X(EventCreate)            \
+    X(EventRecord)            \
+    X(ModuleLoadData)         \
+    X(ModuleGetFunction)      \
+    X(LaunchKernel)
 
 static struct driver real;
 
