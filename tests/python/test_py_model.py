@@ -49,13 +49,17 @@ def serve():
     return logits(model), os.getpid()
 
 
-def store_bytes(pid, field):
-    """A field of smaps, summed over the process's mappings of the daemon's memory."""
+def store_mappings(pid):
+    """Each mapping of some daemon's memory, as its inode and its text in smaps."""
     mappings = re.split(r"^(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text(), flags=re.M)
-    sizes = (
-        re.search(rf"^{field}: +(\d+)", m, re.M)[1] for m in mappings if "memfd:tensorpier" in m
-    )
-    return 1024 * sum(map(int, sizes))
+    return [(text.split()[4], text) for text in mappings if "memfd:tensorpier" in text]
+
+
+def store_bytes(pier, pid, field):
+    """A field of smaps, summed over this daemon's memory. Earlier tests' may still be mapped."""
+    inodes = dict(store_mappings(pier.stats()["pid"]))
+    ours = (text for inode, text in store_mappings(pid) if inode in inodes)
+    return 1024 * sum(int(re.search(rf"^{field}: +(\d+)", text, re.M)[1]) for text in ours)
 
 
 def worker():
@@ -71,6 +75,8 @@ def test_two_readers_run_one_copy_of_the_weights(pier, timm):
         jobs = [first.submit(serve), second.submit(serve)]
         answers, readers = zip(*(job.result() for job in jobs), strict=True)
         assert answers == (expected, expected)
-        assert all(store_bytes(pid, "Rss") > 0.95 * size for pid in readers)
+        assert all(store_bytes(pier, pid, "Rss") > 0.95 * size for pid in readers)
         everyone = [*readers, os.getpid(), pier.stats()["pid"]]
-        assert sum(store_bytes(pid, "Pss") for pid in everyone) == pytest.approx(size, rel=0.1)
+        assert sum(store_bytes(pier, pid, "Pss") for pid in everyone) == pytest.approx(
+            size, rel=0.1
+        )
