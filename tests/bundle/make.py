@@ -63,6 +63,8 @@ def is_needed(source: Path) -> bool:
     """Spares each run the loading of tests that never ask for a GPU."""
     if not source.name.startswith("test_") or source.parent.name == "gpu":
         return True
+    if source.stem.endswith("_documents"):  # the bundle has no docs
+        return False
     return source.parent.name != "bundle" and bool(re.search(r"gpu|device", source.read_text()))
 
 
