@@ -239,13 +239,15 @@ static void *run(void *argument)
         if (!reaper->woken && !idle)
             break;
     }
-    if (reaper->owns_connection) {
+    /* Only reaper_stop() joins the thread. */
+    if (!reaper->stopping || reaper->owns_connection)
         pthread_detach(pthread_self());
+    if (reaper->owns_connection) {
         while (!reap(connection, NEVER, NEVER))
             cond_wait_until(&reaper->changed, &connection->lock, clock_now() + WAIT_TICK);
         connection_destroy(connection);
     } else {
-        reaper->state = REAPER_ENDED;
+        reaper->state = REAPER_ABSENT;
         connection_unlock(connection);
     }
     return NULL;
@@ -259,11 +261,8 @@ void reaper_wake(tpier_connection *connection)
     reaper->woken = true;
     if (reaper->state == REAPER_DOZING && !was_woken)
         pthread_cond_broadcast(&reaper->changed);
-    if (reaper->state == REAPER_BUSY || reaper->state == REAPER_DOZING || reaper->stopping)
+    if (reaper->state != REAPER_ABSENT || reaper->stopping)
         return;
-
-    if (reaper->state == REAPER_ENDED)
-        pthread_join(reaper->thread, NULL);
 
     /* Without a thread, releases wait for the next request. The caller's own error must survive. */
     struct error callers = { .status = TPIER_OK };
@@ -300,7 +299,6 @@ bool reaper_stop(tpier_connection *connection)
         return true;
 
     /* The capture may be this very thread's. */
-    reaper->state = REAPER_ABSENT;
     reaper->stopping = false;
     return !reaper_take_over(connection);
 }

@@ -16,8 +16,7 @@ struct reaper {
     enum {
         REAPER_ABSENT,
         REAPER_BUSY,
-        REAPER_DOZING,
-        REAPER_ENDED
+        REAPER_DOZING
     } state;
     pthread_t thread;
     pthread_cond_t changed;

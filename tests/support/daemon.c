@@ -281,12 +281,12 @@ void child_kill(struct child *child)
         ck_abort_msg("a child failed before it was killed");
 }
 
-int count_fds(pid_t pid)
+static int count_entries(pid_t pid, const char *kind)
 {
     char path[32];
     int count = 0;
 
-    snprintf(path, sizeof path, "/proc/%d/fd", pid);
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, kind);
 
     DIR *directory = opendir(path);
     ck_assert(directory);
@@ -294,4 +294,14 @@ int count_fds(pid_t pid)
         count++;
     closedir(directory);
     return count;
+}
+
+int count_fds(pid_t pid)
+{
+    return count_entries(pid, "fd");
+}
+
+int count_threads(pid_t pid)
+{
+    return count_entries(pid, "task");
 }

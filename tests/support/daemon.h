@@ -81,3 +81,4 @@ void child_join(struct child *child); /* it must have reached child_exit() */
 void child_kill(struct child *child);
 
 int count_fds(pid_t pid);
+int count_threads(pid_t pid);

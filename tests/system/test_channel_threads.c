@@ -215,10 +215,44 @@ START_TEST(of_two_threads_one_sends_a_reservation)
 }
 END_TEST
 
+static void *do_nothing(void *unused)
+{
+    return unused;
+}
+
+/* TSan fails a process that exits with a thread that has ended, but is not joined or detached. */
+START_TEST(the_reaper_leaves_nothing_when_idle_and_returns_for_work)
+{
+    connection = connect_to_daemon();
+    struct child child = child_fork();
+
+    if (!child.pid) {
+        join(start(do_nothing, 0)); /* the first thread brings one of TSan's */
+
+        const int without_reaper = count_threads(getpid());
+        for (int i = 0; i < 2; i++) {
+            tpier_tensor_release(filled(connection, 8, i));
+            eventually(count_threads(getpid()) <= without_reaper);
+            child_signal(&child);
+            child_await_signal(&child);
+        }
+        child_exit();
+    }
+    for (int i = 0; i < 2; i++) {
+        child_await_signal(&child);
+        assert_store_empties(connection);
+        child_signal(&child);
+    }
+    child_join(&child);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
     use_daemons(tests);
     tcase_add_loop_test(tests, threads_share_both_ends, 0, 3);
     tcase_add_loop_test(tests, closing_ends_the_calls_of_other_threads, 0, 2);
     tcase_add_test(tests, of_two_threads_one_sends_a_reservation);
+    tcase_add_test(tests, the_reaper_leaves_nothing_when_idle_and_returns_for_work);
 }
