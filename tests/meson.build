@@ -105,6 +105,7 @@ foreach name : [
 endforeach
 
 subdir('faults')
+subdir('soak')
 
 if have_cuda
   test(
