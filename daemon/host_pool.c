@@ -121,6 +121,7 @@ static bool is_trimmable(const struct chunk *chunk, int64_t idle_before)
 /* Gives back the chunks that have been idle since `idle_before`. True if idle ones remain. */
 static bool trim_segment(struct segment *segment, int64_t idle_before)
 {
+    struct host_pool *host = host_of(segment->pool);
     const uint64_t n_chunks = segment->arena.size / CHUNK_SIZE;
     bool idle_remain = false;
 
@@ -141,7 +142,8 @@ static bool trim_segment(struct segment *segment, int64_t idle_before)
         while (i < n_chunks && is_trimmable(&segment->chunks[i], idle_before))
             segment->chunks[i++].backed = false;
         trim->range.end = i;
-        lane_submit(&host_of(segment->pool)->pager, &trim->job);
+        host->warm -= (i - trim->range.first) * CHUNK_SIZE;
+        lane_submit(&host->pager, &trim->job);
     }
     return idle_remain;
 }
@@ -229,8 +231,10 @@ static uint64_t claim_chunks(struct host_pool *host, const struct block *block)
     for (uint64_t i = range.first; i < range.end; i++) {
         struct chunk *chunk = &block->segment->chunks[i];
 
-        if (chunk->blocks++ == 0)
+        if (chunk->blocks++ == 0) {
             host->occupied += CHUNK_SIZE;
+            host->warm -= chunk->backed ? CHUNK_SIZE : 0;
+        }
         unbacked += !chunk->backed;
     }
     return unbacked;
@@ -246,6 +250,7 @@ static void block_freed(struct block *block)
 
         if (--chunk->blocks == 0) {
             host->occupied -= CHUNK_SIZE;
+            host->warm += chunk->backed ? CHUNK_SIZE : 0;
             chunk->idle_since = host->pool.memory->now;
         }
     }
@@ -291,6 +296,14 @@ static tpier_status cut_block(struct allocation *allocation)
                   : pool_cut_block(pool, &pool->heap, allocation->size, &allocation->block);
 }
 
+/* `resident` alone would miss the chunks that the pager has yet to back for earlier blocks. */
+static uint64_t resident_after(const struct host_pool *host, uint64_t unbacked)
+{
+    const uint64_t counted = host->resident + unbacked * CHUNK_SIZE;
+
+    return MAX(counted, host->occupied + host->warm);
+}
+
 static void allocate(struct allocation *allocation)
 {
     struct pool *pool = allocation->pool;
@@ -319,7 +332,7 @@ static void allocate(struct allocation *allocation)
         return;
     }
 
-    if (unbacked && host->resident + unbacked * CHUNK_SIZE > pool->limit) {
+    if (unbacked && resident_after(host, unbacked) > pool->limit) {
         struct segment *segment;
 
         LIST_FOREACH(segment, &pool->segments, link)

@@ -12,7 +12,8 @@
 struct host_pool {
     struct pool pool;
     struct lane pager;
-    uint64_t occupied;             /* bytes in the chunks that blocks touch */
+    uint64_t occupied; /* bytes in the chunks that blocks touch */
+    uint64_t warm;     /* bytes in the other backed chunks, until their trim is queued */
     atomic_uint_fast64_t resident; /* bytes in backed chunks; the pager writes it */
 };
 

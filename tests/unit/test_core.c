@@ -1,6 +1,8 @@
 /* The core without sockets, on a clock that the test turns. */
 #include "tests/support/core_rig.h"
 
+#include <semaphore.h>
+
 static void set_up(void)
 {
     start_core(64 * MIB, 0);
@@ -94,6 +96,44 @@ START_TEST(warm_pages_give_way_to_the_limit)
 }
 END_TEST
 
+static sem_t pager_may_go_on;
+
+static tpier_status hold_up_pager(struct job *job, int64_t step)
+{
+    (void)job, (void)step;
+    sem_wait(&pager_may_go_on);
+    return TPIER_OK;
+}
+
+static void forget_job(struct job *job, tpier_status status)
+{
+    (void)job, (void)status;
+}
+
+START_TEST(warm_pages_give_way_to_blocks_that_await_their_pages)
+{
+    struct job obstacle = { .run = hold_up_pager, .finish = forget_job, .steps = 1 };
+    struct peer *peer = greeted_peer();
+    uint64_t fillers[6];
+
+    for (size_t i = 0; i < ARRAY_SIZE(fillers); i++) {
+        fillers[i] = allocate(peer, 6 * MIB);
+        allocate(peer, 2 * MIB);
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(fillers); i++)
+        release(peer, fillers[i]);
+
+    /* None fits a warm gap, and each alone would fit beside them all. */
+    sem_init(&pager_may_go_on, 0, 0);
+    lane_submit(&core.host.pager, &obstacle);
+    for (int i = 0; i < 3; i++)
+        ask_for(peer, 16 * MIB);
+    sem_post(&pager_may_go_on);
+    finish_jobs();
+    ck_assert_uint_eq(core.host.resident, 60 * MIB);
+}
+END_TEST
+
 START_TEST(a_peer_may_go_while_its_block_is_being_backed)
 {
     struct peer *peer = greeted_peer();
@@ -163,6 +203,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_block_allocated_during_a_trim_is_backed_again);
     tcase_add_test(tests, fragments_cannot_carry_the_store_far_past_its_limit);
     tcase_add_test(tests, warm_pages_give_way_to_the_limit);
+    tcase_add_test(tests, warm_pages_give_way_to_blocks_that_await_their_pages);
     tcase_add_test(tests, a_peer_may_go_while_its_block_is_being_backed);
     tcase_add_test(tests, waits_end_on_time_and_leave_no_key);
     tcase_add_test(tests, large_frames_share_a_budget_that_stalled_peers_lose);
