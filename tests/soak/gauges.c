@@ -10,6 +10,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum {
+    MOST_HOST_SEGMENTS = 64
+};
+
 struct path {
     char text[48];
 };
@@ -18,6 +22,8 @@ struct descriptors {
     uint64_t segments;
     uint64_t others;
     uint64_t shared_bytes;
+    ino_t counted[MOST_HOST_SEGMENTS];
+    size_t n_counted;
 };
 
 static struct path path_of(pid_t pid, const char *name)
@@ -39,6 +45,17 @@ static bool is_segment(const char *text)
            strstr(text, "/memfd:simulated-gpu ");
 }
 
+/* A segment has more descriptors while it is on its way to clients. */
+static void count_pages(struct descriptors *found, const struct stat *segment)
+{
+    for (size_t i = 0; i < found->n_counted; i++)
+        if (found->counted[i] == segment->st_ino)
+            return;
+    require(found->n_counted < MOST_HOST_SEGMENTS);
+    found->counted[found->n_counted++] = segment->st_ino;
+    found->shared_bytes += (uint64_t)segment->st_blocks * S_BLKSIZE;
+}
+
 static struct descriptors read_descriptors(pid_t pid)
 {
     DIR *listing = opendir(path_of(pid, "fd").text);
@@ -54,7 +71,7 @@ static struct descriptors read_descriptors(pid_t pid)
         found.segments += is_segment(target);
         found.others += !is_segment(target);
         if (is_host_segment(target) && fstatat(dirfd(listing), entry->d_name, &about, 0) == 0)
-            found.shared_bytes += (uint64_t)about.st_blocks * S_BLKSIZE;
+            count_pages(&found, &about);
     }
     closedir(listing);
     return found;
@@ -99,7 +116,11 @@ struct reading read_gauges(pid_t pid)
     return reading;
 }
 
+/* Twice, since one pass could see a segment before it shrinks and another after that grows. */
 uint64_t read_shared_bytes(pid_t pid)
 {
-    return read_descriptors(pid).shared_bytes;
+    const uint64_t first = read_descriptors(pid).shared_bytes;
+    const uint64_t second = read_descriptors(pid).shared_bytes;
+
+    return MIN(first, second);
 }

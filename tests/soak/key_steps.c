@@ -1,6 +1,7 @@
 #include "tests/soak/worker.h"
 #include "util/system.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 enum {
@@ -10,7 +11,7 @@ enum {
 };
 
 struct key {
-    char text[32];
+    char text[1024];
 };
 
 static struct key key_named(const char *prefix, int64_t number)
@@ -24,6 +25,15 @@ static struct key key_named(const char *prefix, int64_t number)
 static struct key passing_key(struct worker *worker)
 {
     return key_named(PASSING, skewed_below(worker, PASSING_KEYS));
+}
+
+/* A long name that will hardly come again. */
+static struct key fresh_key(struct worker *worker)
+{
+    struct key key;
+
+    snprintf(key.text, sizeof key.text, PASSING "%01000" PRIx64, random_next(&worker->random));
+    return key;
 }
 
 static struct key cached_key(struct worker *worker)
@@ -61,6 +71,28 @@ bool put_lasting_key(struct worker *worker, int index)
     return true;
 }
 
+static bool check_change(const char *key, void *unused)
+{
+    (void)unused;
+    require(!strncmp(key, PASSING, strlen(PASSING)));
+    return true;
+}
+
+static void follow_changes(struct worker *worker)
+{
+    assert_ok(tpier_key_list_changes(worker->connection, PASSING, &worker->cursor, MILLISECOND,
+                                     check_change, NULL));
+}
+
+/* The daemon remembers 2 MiB of changed names, from when it is first asked for them. */
+void fill_log_of_changes(struct worker *worker)
+{
+    follow_changes(worker);
+    for (size_t bytes = 0; bytes < 2 * MIB; bytes += sizeof(struct key))
+        put_parcel(worker, fresh_key(worker), &(struct parcel){ 0 }, 0,
+                   TPIER_OPTIONS(tpier_put_options, .ttl = 1));
+}
+
 void step_replace(struct worker *worker)
 {
     put_lasting_key(worker, skewed_below(worker, LASTING_KEYS));
@@ -77,8 +109,8 @@ void step_put(struct worker *worker)
     options.evictable = one_in(worker, 4);
     if (one_in(worker, 3)) {
         options.ttl = random_size(&worker->random, MILLISECOND, SECOND / 2);
-        if (one_in(worker, 2)) /* a name that will hardly come again */
-            key = key_named(PASSING, random_between(&worker->random, 0, INT32_MAX));
+        if (one_in(worker, 2))
+            key = fresh_key(worker);
     }
 
     parcel_add(&parcel, usual_sample(worker));
@@ -166,13 +198,6 @@ static bool count_channel(const tpier_channel_info *channel, void *count)
     return true;
 }
 
-static bool check_change(const char *key, void *unused)
-{
-    (void)unused;
-    require(!strncmp(key, PASSING, strlen(PASSING)));
-    return true;
-}
-
 void step_inspect(struct worker *worker)
 {
     tpier_connection *connection = worker->connection;
@@ -184,6 +209,5 @@ void step_inspect(struct worker *worker)
     assert_ok(tpier_connection_list_clients(connection, count_self, &selves));
     assert_ok(tpier_channel_list(connection, LASTING, count_channel, &channels));
     require(keys == LASTING_KEYS && selves == 1 && channels == LASTING_CHANNELS);
-    assert_ok(tpier_key_list_changes(connection, PASSING, &worker->cursor, MILLISECOND,
-                                     check_change, NULL));
+    follow_changes(worker);
 }

@@ -141,6 +141,7 @@ void survivor_run(const struct child *test, int rounds, bool on_devices)
     if (on_devices)
         fill_staging_buffers(&worker);
     samples_allow_cuda(true);
+    fill_log_of_changes(&worker);
     for (int i = 0; i < LASTING_KEYS;)
         i += put_lasting_key(&worker, i);
     for (int i = 0; i < LASTING_CHANNELS; i++)

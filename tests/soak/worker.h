@@ -61,6 +61,7 @@ void clear_shelf(struct worker *worker);
 
 /* key_steps.c */
 bool put_lasting_key(struct worker *worker, int index); /* false if there was no room */
+void fill_log_of_changes(struct worker *worker);
 void step_replace(struct worker *worker);
 void step_put(struct worker *worker);
 void step_cache(struct worker *worker);
