@@ -23,14 +23,21 @@ static void finish(struct allocation *allocation, tpier_status status)
 
 static void allocate(struct block_request *request)
 {
-    const struct peer *peer = request->pending.peer;
+    struct allocation *allocation = &request->allocation;
+    struct peer *peer = request->pending.peer;
 
     if (!peer) {
         free(request);
         return;
     }
-    request->allocation.account = peer->account;
-    allocation_start(&request->allocation);
+    allocation->account = peer->account;
+    allocation->lacking = (struct budget){ .pool = allocation->pool };
+
+    tpier_status status = request->admit ? request->admit(request, peer) : TPIER_OK;
+    if (status)
+        finish(allocation, status);
+    else
+        allocation_start(allocation);
 }
 
 static void allocate_on_gpu(struct gpu_waiter *waiter)

@@ -3,11 +3,13 @@
 
 #include "daemon/core.h"
 
-/* It begins a malloc()ed struct of its owner's, who fills in the first five fields. */
+/* It begins a malloc()ed struct of its owner's, who fills in the first six fields. */
 struct block_request {
     struct uuid gpu;
     uint64_t size;
     bool zeroed;
+    /* If set, may refuse once the pool is known, and before any key is evicted for the block. */
+    tpier_status (*admit)(struct block_request *request, struct peer *peer);
     /* Replies, or returns a failure to reply with. The block lasts only if this references it. */
     tpier_status (*grant)(struct block_request *request, struct peer *peer, struct block *block);
     /* If set, chooses the status that says that the store is full. */

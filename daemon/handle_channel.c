@@ -30,12 +30,14 @@ static tpier_status find_sender(struct peer *peer, uint64_t id, struct channel_e
 /*
  * A backlog may not take the last of the store. Receivers often need memory to get through it, for
  * a copy or for their results, and would then wait for the very sender that waits for them.
+ * `to_come` is what the block has yet to take from the pool.
  */
-static tpier_status check_headroom(const struct channel *channel, const struct block *block)
+static tpier_status check_headroom(const struct channel *channel,
+                                   const struct allocation *allocation, uint64_t to_come)
 {
-    struct pool *pool = block->segment->pool;
+    struct pool *pool = allocation->pool;
     const uint64_t owed = ring_count_owed(channel->file.ring);
-    const uint64_t size = MAX(block->address.size, 1);
+    const uint64_t size = MAX(allocation->size, 1);
     uint64_t headroom = HEADROOM * size;
 
     if ((!channel->n_groups && !channel->anchors) || owed < LEAST_BACKLOG)
@@ -50,9 +52,31 @@ static tpier_status check_headroom(const struct channel *channel, const struct b
 
         headroom = MAX(headroom, third > pool->limit / 4 / size ? pool->limit / 4 : third * size);
     }
-    if (pool_could_have_room(pool, headroom))
+    if (pool_could_have_room(pool, to_come + headroom))
         return TPIER_OK;
     return pool_refuse(pool, size, "the rest is left for this channel's receivers");
+}
+
+/* Whatever grant_lease() would refuse for want of room, so that no key goes in vain. */
+static tpier_status admit_lease(struct block_request *request, struct peer *peer)
+{
+    struct pool *pool = request->allocation.pool;
+    const uint64_t footprint = block_footprint(request->size);
+    struct channel_end *end;
+    tpier_status status =
+        find_sender(peer, CONTAINER_OF(request, struct lease_request, request)->end, &end);
+
+    if (status)
+        return status;
+
+    struct channel *channel = end->channel;
+    if (!pool_could_have_room(pool, footprint))
+        return pool_refuse(pool, request->size, NULL);
+    if (pool == &channel->file.host->pool &&
+        !pool_could_have_room(pool,
+                              footprint + leases_cost_of_slot(&channel->leases, &channel->file)))
+        return pool_refuse(pool, request->size, "the channel's ring must grow too");
+    return check_headroom(channel, &request->allocation, footprint);
 }
 
 static tpier_status grant_lease(struct block_request *request, struct peer *peer,
@@ -69,7 +93,8 @@ static tpier_status grant_lease(struct block_request *request, struct peer *peer
         find_sender(peer, CONTAINER_OF(request, struct lease_request, request)->end, &end);
 
     if (!status)
-        status = check_headroom(end->channel, block) ?: holds_import(peer, block->segment);
+        status = check_headroom(end->channel, &request->allocation, 0)
+                     ?: holds_import(peer, block->segment);
     if (!status)
         status = leases_add(&end->channel->leases, &end->channel->file, end, block,
                             &reply.leased.slot, &reply.leased.lease);
@@ -124,6 +149,7 @@ tpier_status handle_lease(struct core *core, struct peer *peer, const struct mes
     lease->request = (struct block_request){
         .gpu = asked->gpu,
         .size = asked->size,
+        .admit = admit_lease,
         .grant = grant_lease,
         .judge_full = judge_full,
     };

@@ -45,6 +45,11 @@ void leases_deinit(struct leases *leases)
     buffer_deinit(&leases->table);
 }
 
+uint64_t leases_cost_of_slot(const struct leases *leases, const struct ring_file *file)
+{
+    return leases->first_vacant ? 0 : ring_file_cost_of_slots(file, leases_slots(leases) + 1);
+}
+
 static tpier_status add_vacant_slot(struct leases *leases, struct ring_file *file)
 {
     const uint32_t slot = leases_slots(leases);

@@ -40,6 +40,9 @@ static inline struct lease *leases_at(const struct leases *leases, uint32_t slot
 /* Frees every slot, whatever the ring says. */
 void leases_deinit(struct leases *leases);
 
+/* The bytes by which the ring must grow for one more lease. */
+uint64_t leases_cost_of_slot(const struct leases *leases, const struct ring_file *file);
+
 /* Gives a new block a slot, and takes a reference to it. `*number` identifies this lease. */
 MUST_USE tpier_status leases_add(struct leases *leases, struct ring_file *file,
                                  const struct channel_end *sender, struct block *block,

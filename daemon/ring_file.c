@@ -42,12 +42,12 @@ tpier_status ring_file_open(struct ring_file *file, struct host_pool *host, stru
     if (!status)
         status = ring_map(file->fd, &file->ring);
     if (!status)
-        status = back(file, file->ring, offsetof(struct ring, entries));
-    if (!status)
-        status = ring_file_back_entries(file, RING_LEAST_ENTRIES);
-    if (!status)
-        ring_init(file->ring);
-    return status;
+        status = back(file, file->ring, offsetof(struct ring, entries[RING_LEAST_ENTRIES]));
+    if (status)
+        return status;
+    file->n_entries = RING_LEAST_ENTRIES;
+    ring_init(file->ring);
+    return TPIER_OK;
 }
 
 void ring_file_close(struct ring_file *file)
@@ -70,15 +70,21 @@ tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_entries)
     return status;
 }
 
+uint64_t ring_file_cost_of_slots(const struct ring_file *file, uint32_t n_slots)
+{
+    if (n_slots <= file->n_slots)
+        return 0;
+    return (ROUND_UP(n_slots, SLOTS_AT_A_TIME) - file->n_slots) * sizeof *file->ring->slots;
+}
+
 tpier_status ring_file_back_slots(struct ring_file *file, uint32_t n_slots)
 {
     if (n_slots <= file->n_slots)
         return TPIER_OK;
-    n_slots = ROUND_UP(n_slots, SLOTS_AT_A_TIME);
 
-    tpier_status status = back(file, &file->ring->slots[file->n_slots],
-                               (n_slots - file->n_slots) * sizeof *file->ring->slots);
+    tpier_status status =
+        back(file, &file->ring->slots[file->n_slots], ring_file_cost_of_slots(file, n_slots));
     if (!status)
-        file->n_slots = n_slots;
+        file->n_slots = ROUND_UP(n_slots, SLOTS_AT_A_TIME);
     return status;
 }

@@ -20,6 +20,9 @@ MUST_USE tpier_status ring_file_open(struct ring_file *file, struct host_pool *h
 /* Accepts a file whose opening failed. */
 void ring_file_close(struct ring_file *file);
 
+/* The bytes that ring_file_back_slots() would add. */
+uint64_t ring_file_cost_of_slots(const struct ring_file *file, uint32_t n_slots);
+
 /* Each provides pages for at least so many. */
 MUST_USE tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_entries);
 MUST_USE tpier_status ring_file_back_slots(struct ring_file *file, uint32_t n_slots);

@@ -118,6 +118,53 @@ START_TEST(no_key_goes_in_vain)
 }
 END_TEST
 
+START_TEST(no_key_goes_for_a_slot_that_is_refused)
+{
+    start("--host-limit", "16M");
+
+    tpier_receiver *receiver = open_receiver(connection, NULL);
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_tensor *slot = NULL;
+
+    send_filled(sender, 4 * MIB, 1);
+    send_filled(sender, 4 * MIB, 2);
+    store("ab", 3 * MIB, EVICTABLE);
+
+    /* It would fit in their place, but leave too little for the receiver. */
+    assert_fails(try_reserve(sender, HOST, 4 * MIB, 0, &slot), TPIER_ERR_TIMEOUT, "");
+    assert_keys("ab");
+    tpier_sender_release(sender);
+    tpier_receiver_release(receiver);
+}
+END_TEST
+
+START_TEST(no_key_goes_for_a_slot_that_its_ring_has_no_room_for)
+{
+    start("--host-limit", "1M");
+
+    tpier_sender *sender = open_sender(connection, NULL);
+    tpier_tensor *slot = NULL;
+
+    store("a", 64 * KIB, EVICTABLE);
+    store("b", (int64_t)(MIB - stats_of(connection).host_bytes_used), NULL);
+    assert_fails(try_reserve(sender, HOST, 64 * KIB, 0, &slot), TPIER_ERR_FULL, "ring must grow");
+    assert_keys("ab");
+    tpier_sender_release(sender);
+}
+END_TEST
+
+START_TEST(no_key_goes_for_part_of_a_ring)
+{
+    tpier_sender *sender = NULL;
+
+    start("--host-limit", "1M");
+    store("a", 40 * KIB, EVICTABLE);
+    store("b", MIB - 40 * KIB, NULL);
+    assert_fails(tpier_sender_open(connection, "c", NULL, &sender), TPIER_ERR_FULL, "is full");
+    assert_keys("ab");
+}
+END_TEST
+
 START_TEST(keys_that_share_a_block_go_together_or_not_at_all)
 {
     start("--host-limit", "3M");
@@ -365,6 +412,9 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, the_least_recently_used_keys_go_first_and_no_more_than_needed);
     tcase_add_test(tests, a_put_renews_a_key_and_decides_whether_it_is_evictable);
     tcase_add_test(tests, no_key_goes_in_vain);
+    tcase_add_test(tests, no_key_goes_for_a_slot_that_is_refused);
+    tcase_add_test(tests, no_key_goes_for_a_slot_that_its_ring_has_no_room_for);
+    tcase_add_test(tests, no_key_goes_for_part_of_a_ring);
     tcase_add_test(tests, keys_that_share_a_block_go_together_or_not_at_all);
     tcase_add_test(tests, a_key_that_another_process_holds_stays_until_that_dies);
     tcase_add_test(tests, a_key_that_a_channel_holds_stays_until_it_is_read);
