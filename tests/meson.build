@@ -18,11 +18,17 @@ endif
 pairs = static_library('pairs', 'support/pairs.c', dependencies: [runner, proto])
 tap = {'protocol': 'tap', 'timeout': 1800}
 
-foreach name : ['core', 'core_model']
+foreach name, sources : {
+  'core': 'unit/test_core.c',
+  'core_model': [
+    'unit/core_model/channel_steps.c', 'unit/core_model/channels.c', 'unit/core_model/key_steps.c',
+    'unit/core_model/model.c', 'unit/core_model/process_steps.c',
+    'unit/core_model/test_core_model.c',
+  ],
+}
   test(
     name,
-    executable('test_' + name, 'unit/test_@0@.c'.format(name), 'support/core_rig.c',
-               dependencies: [runner, daemon_core]),
+    executable('test_' + name, sources, 'support/core_rig.c', dependencies: [runner, daemon_core]),
     suite: 'unit',
     kwargs: tap,
   )

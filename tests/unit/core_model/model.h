@@ -1,0 +1,117 @@
+/* A model of the daemon's core that has only arrays, and the steps that the two take together. */
+#pragma once
+
+#include "tests/support/core_rig.h"
+
+enum {
+    CLIENTS = 12,
+    KEYS = 24,
+    MOST_BLOCKS = 256,
+    MOST_TENSORS = 3,
+    NOBODY = -1,
+    ANYBODY = -2,
+};
+
+#define HOST_LIMIT (2 * MIB)
+#define BYTE ((DLDataType){ DTYPE_UINT, 8, 1 })
+
+struct model_block {
+    struct block_address address; /* its id is 0 while this place is free */
+    uint64_t holds[CLIENTS];
+    int payer;     /* the client that made it, while that lives */
+    int lent;      /* by so many slots, as their own or as a pin */
+    uint8_t value; /* of every byte */
+    bool writable[CLIENTS];
+};
+
+struct model_key {
+    uint64_t version; /* 0 if absent */
+    struct model_block *tensors[MOST_TENSORS];
+    int n_tensors;
+    uint32_t flags; /* PUT_* */
+    int writer;     /* while it lives */
+    int64_t expires_at;
+};
+
+struct model_client {
+    struct peer *peer;
+    struct model_key *awaited; /* it says nothing else meanwhile */
+    int64_t deadline;
+    bool must_resume; /* it is a forked child that has not spoken */
+    int n_ends;
+};
+
+/* What the runs are for, so that one that stops reaching a case fails. */
+struct cases {
+    int refusals, evictions, conflicts, expiries, wakings, timeouts, copies, deaths_at_work;
+    int inherited_holds, inherited_slots, resumptions;
+    int records, full_channels, reuses, pinned_slots, forwards, revocations;
+    int deletions_in_use, deaths_in_channels, kept_by_anchors;
+};
+
+extern struct model_block blocks[MOST_BLOCKS];
+extern struct model_key keys[KEYS];
+extern struct model_client clients[CLIENTS];
+extern struct peer *observer;
+extern struct random dice;
+extern struct cases seen;
+
+#define FOR_BLOCKS(block)                                                           \
+    for (struct model_block *block = blocks; block < blocks + MOST_BLOCKS; block++) \
+        if (block->address.id)
+#define FOR_KEYS(key) for (struct model_key *key = keys; key < keys + KEYS; key++)
+
+/* ---- model.c: the rules for blocks, and what all steps share */
+
+int64_t roll(int64_t least, int64_t most);
+bool one_in(int64_t n);
+struct span letter(ptrdiff_t index);
+uint8_t *bytes_of(const struct model_block *block);
+
+bool is_keyed(const struct model_block *block);
+bool is_held(const struct model_block *block);
+uint64_t bytes_used(void);
+
+/* Whether there is room for so many bytes without taking anything back. */
+bool fits(int client, uint64_t footprint);
+
+bool may_name(int client, const struct model_block *block);
+bool may_write(int client, const struct model_block *block);
+void add_hold(int client, struct model_block *block, bool writable);
+
+/* NULL if there is none. ANYBODY takes any block. */
+struct model_block *pick_block(int client);
+
+/* NULL if the model is full. */
+struct model_block *vacant_block(void);
+
+/* Writes a new value all over it. */
+void fill_block(struct model_block *block);
+
+void require_status(struct message reply, tpier_status status);
+void require_record(struct message reply, const struct model_key *key);
+
+/* These follow the daemon's choices of what to free, which must be within the rules. */
+void follow_freeing(void);
+void follow_evictions(bool were_called_for);
+
+/* ---- key_steps.c */
+
+void allocate(int client);
+void release_some(int client);
+void put(int client);
+void get(int client);
+void delete_key(int client);
+void copy(int client);
+void let_time_pass(int client);
+
+void ask_for(int client, int64_t size, bool zeroed);
+
+/* Asks for one block's first byte to be broadcast over another. Gives that, or NULL. */
+struct model_block *start_copy(int client);
+
+/* ---- process_steps.c */
+
+void die(int client);
+void fork_child(int client);
+void resume(int client);
