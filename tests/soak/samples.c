@@ -151,19 +151,24 @@ struct sample sample_private(struct random *random, int64_t size)
     return (struct sample){ wrap(pattern + start, size), start };
 }
 
+static struct sample sample_on_host(tpier_connection *connection, struct random *random,
+                                    DLDevice device, int64_t size, bool zeroed)
+{
+    tpier_tensor *tensor = try_alloc(connection, device, size, zeroed);
+
+    return tensor ? sample_fill(tensor, random) : (struct sample){ 0 };
+}
+
 struct sample sample_new(tpier_connection *connection, struct random *random, DLDevice device,
                          int64_t size)
 {
     const bool zeroed = random_between(random, 0, 9) == 0;
 
-    if (device.device_type != kDLCUDA) {
-        tpier_tensor *tensor = try_alloc(connection, device, size, zeroed);
+    if (device.device_type != kDLCUDA)
+        return sample_on_host(connection, random, device, size, zeroed);
 
-        return tensor ? sample_fill(tensor, random) : (struct sample){ 0 };
-    }
-
-    struct sample source =
-        uses_cuda ? sample_private(random, size) : sample_new(connection, random, HOST, size);
+    struct sample source = uses_cuda ? sample_private(random, size)
+                                     : sample_on_host(connection, random, HOST, size, false);
     struct sample sample = { .start = source.start };
 
     if (source.tensor)

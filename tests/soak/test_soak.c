@@ -162,7 +162,7 @@ static void run_round(struct soak *soak, struct round *round)
     uint64_t next_kill = 0;
 
     board->survivor = (struct quota){ 0, seconds ? UINT64_MAX : STEPS_PER_WORKER };
-    board->mortals = (struct quota){ 0, seconds ? UINT64_MAX : MORTALS * STEPS_PER_WORKER };
+    board->mortals = (struct quota){ 0, seconds ? UINT64_MAX : MORTALS * board->survivor.most };
     child_signal(&soak->survivor);
     for (int i = 0; i < MORTALS; i++)
         soak->mortals[i] = start_mortal(soak);
