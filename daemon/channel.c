@@ -60,7 +60,7 @@ struct channel *channels_next(struct channel *channel)
     return RB_NEXT(channel_tree, NULL, channel);
 }
 
-tpier_status channels_find_or_add(struct channels *channels, struct span name,
+tpier_status channels_find_or_add(struct channels *channels, struct span name, uint32_t capacity,
                                   struct account *account, struct channel **channel)
 {
     *channel = channels_find(channels, name);
@@ -74,7 +74,7 @@ tpier_status channels_find_or_add(struct channels *channels, struct span name,
     added->id = ++channels->last_id;
     added->name = (struct span){ memcpy(added + 1, name.data, name.size), name.size };
 
-    tpier_status status = ring_file_open(&added->file, channels->host, account);
+    tpier_status status = ring_file_open(&added->file, channels->host, account, capacity);
     LIST_INSERT_HEAD(&channels->all, added, link);
     if (status) {
         channel_free(added);
@@ -107,18 +107,15 @@ bool channels_reclaim(struct channels *channels, enum reclaim which)
 
 static tpier_status configure(struct channel *channel, uint32_t capacity, bool durable)
 {
-    uint32_t n_entries = channel->file.n_entries;
     uint32_t needed = capacity;
 
     for (int i = 0; i < LIMIT_CHANNEL_GROUPS; i++)
         needed = MAX(needed, channel->groups[i].keep_last + 1);
-    while (n_entries < needed)
-        n_entries *= 2;
 
-    tpier_status status = ring_file_back_entries(&channel->file, n_entries);
+    tpier_status status = ring_file_back_entries(&channel->file, needed);
     if (status)
         return status;
-    ring_set_size(channel->file.ring, n_entries, capacity);
+    ring_set_size(channel->file.ring, channel->file.n_entries, capacity);
     channel->capacity = capacity;
     channel->durable = durable;
     return TPIER_OK;
@@ -136,7 +133,7 @@ static tpier_status check_agreement(const struct channel *channel, uint32_t capa
     return TPIER_OK;
 }
 
-tpier_status channel_add_sender(struct channel *channel, uint32_t capacity, uint32_t durable)
+tpier_status channel_check_options(uint32_t capacity, uint32_t durable)
 {
     if (capacity > LIMIT_CHANNEL_CAPACITY)
         return error_set(TPIER_ERR_LIMIT,
@@ -144,7 +141,11 @@ tpier_status channel_add_sender(struct channel *channel, uint32_t capacity, uint
                          capacity, LIMIT_CHANNEL_CAPACITY);
     if (durable > DURABLE_YES)
         return error_set(TPIER_ERR_INVALID, "durable cannot be %" PRIu32, durable);
+    return TPIER_OK;
+}
 
+tpier_status channel_add_sender(struct channel *channel, uint32_t capacity, uint32_t durable)
+{
     tpier_status status = channel->capacity ? check_agreement(channel, capacity, durable)
                                             : configure(channel, capacity ?: DEFAULT_CAPACITY,
                                                         durable == DURABLE_YES);

@@ -67,9 +67,13 @@ struct channel *channels_find(struct channels *channels, struct span name);
 struct channel *channels_from(struct channels *channels, struct span name);
 struct channel *channels_next(struct channel *channel);
 
-/* `account` pays for a new ring. The caller must add an end, or else call channel_settle(). */
+/*
+ * `account` pays for a new ring, with room for `capacity` records if that is known. The caller must
+ * add an end, or else call channel_settle().
+ */
 MUST_USE tpier_status channels_find_or_add(struct channels *channels, struct span name,
-                                           struct account *account, struct channel **channel);
+                                           uint32_t capacity, struct account *account,
+                                           struct channel **channel);
 
 /* True if any slots remain. */
 bool channels_reclaim(struct channels *channels, enum reclaim which);
@@ -79,7 +83,9 @@ static inline struct label channel_label(const struct channel *channel)
     return label_quote(channel->name.data, channel->name.size);
 }
 
-/* `durable` is a DURABLE_* value. */
+/* `durable` is a DURABLE_* value. A sender's options must pass this before they are used. */
+MUST_USE tpier_status channel_check_options(uint32_t capacity, uint32_t durable);
+
 MUST_USE tpier_status channel_add_sender(struct channel *channel, uint32_t capacity,
                                          uint32_t durable);
 

@@ -85,7 +85,7 @@ typedef tpier_status (*admission)(struct channel_end *end, const struct message 
                                   struct msg_opened *reply);
 
 static tpier_status open_end(struct channel_end wanted, struct channels *channels, struct span name,
-                             admission admit, const struct message *request)
+                             uint32_t capacity, admission admit, const struct message *request)
 {
     struct message reply = { .type = MSG_OPENED, .id = request->id };
     struct peer *peer = wanted.peer;
@@ -97,7 +97,7 @@ static tpier_status open_end(struct channel_end wanted, struct channels *channel
     if (!status && !peer->ends.count)
         status = send_lifeline(peer, &channels->lifeline);
     if (!status)
-        status = channels_find_or_add(channels, name, peer->account, &wanted.channel);
+        status = channels_find_or_add(channels, name, capacity, peer->account, &wanted.channel);
     if (status)
         return status;
 
@@ -136,9 +136,11 @@ static tpier_status admit_sender(struct channel_end *end, const struct message *
 tpier_status ends_open_sender(struct peer *peer, struct channels *channels,
                               const struct message *request)
 {
-    struct channel_end end = { .id = request->open_sender.end, .peer = peer, .is_sender = true };
+    const struct msg_open_sender *asked = &request->open_sender;
+    struct channel_end end = { .id = asked->end, .peer = peer, .is_sender = true };
 
-    return open_end(end, channels, request->open_sender.channel, admit_sender, request);
+    return channel_check_options(asked->capacity, asked->durable)
+               ?: open_end(end, channels, asked->channel, asked->capacity, admit_sender, request);
 }
 
 static tpier_status admit_receiver(struct channel_end *end, const struct message *request,
@@ -174,7 +176,7 @@ tpier_status ends_open_receiver(struct peer *peer, struct channels *channels,
 {
     struct channel_end end = { .id = request->open_receiver.end, .peer = peer };
 
-    return open_end(end, channels, request->open_receiver.channel, admit_receiver, request);
+    return open_end(end, channels, request->open_receiver.channel, 0, admit_receiver, request);
 }
 
 static tpier_status add_anchor(struct peer *holder, struct channel *channel, int *socket)
@@ -216,7 +218,7 @@ tpier_status ends_open_anchor(struct peer *peer, struct channels *channels,
 
     tpier_status status = check_name(name)
                               ?: peer_open_account(peer)
-                              ?: channels_find_or_add(channels, name, peer->account, &channel);
+                              ?: channels_find_or_add(channels, name, 0, peer->account, &channel);
     if (status)
         return status;
 

@@ -32,8 +32,20 @@ static tpier_status back(struct ring_file *file, const void *start, uint64_t siz
     return error_set_errno(TPIER_ERR_NO_MEMORY, "the system has no pages for a channel");
 }
 
-tpier_status ring_file_open(struct ring_file *file, struct host_pool *host, struct account *account)
+static uint32_t entries_for(uint32_t n_records)
 {
+    uint32_t n_entries = RING_LEAST_ENTRIES;
+
+    while (n_entries < n_records)
+        n_entries *= 2;
+    return n_entries;
+}
+
+tpier_status ring_file_open(struct ring_file *file, struct host_pool *host, struct account *account,
+                            uint32_t n_records)
+{
+    const uint32_t n_entries = entries_for(n_records);
+
     *file = (struct ring_file){ .host = host, .account = account_ref(account) };
 
     tpier_status status = shared_file_create("tensorpier-channel", sizeof *file->ring, &file->fd);
@@ -42,10 +54,11 @@ tpier_status ring_file_open(struct ring_file *file, struct host_pool *host, stru
     if (!status)
         status = ring_map(file->fd, &file->ring);
     if (!status)
-        status = back(file, file->ring, offsetof(struct ring, entries[RING_LEAST_ENTRIES]));
+        status = back(file, file->ring,
+                      offsetof(struct ring, entries) + n_entries * sizeof *file->ring->entries);
     if (status)
         return status;
-    file->n_entries = RING_LEAST_ENTRIES;
+    file->n_entries = n_entries;
     ring_init(file->ring);
     return TPIER_OK;
 }
@@ -58,8 +71,10 @@ void ring_file_close(struct ring_file *file)
     account_unref(file->account);
 }
 
-tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_entries)
+tpier_status ring_file_back_entries(struct ring_file *file, uint32_t n_records)
 {
+    const uint32_t n_entries = entries_for(n_records);
+
     if (n_entries <= file->n_entries)
         return TPIER_OK;
 

@@ -162,6 +162,16 @@ START_TEST(no_key_goes_for_part_of_a_ring)
     store("b", MIB - 40 * KIB, NULL);
     assert_fails(tpier_sender_open(connection, "c", NULL, &sender), TPIER_ERR_FULL, "is full");
     assert_keys("ab");
+
+    /* Now there would be room for a ring, but not for its capacity. */
+    assert_ok(tpier_key_delete(connection, "b"));
+    store("b", 200 * KIB, EVICTABLE);
+    store("c", MIB - 240 * KIB, NULL);
+    assert_fails(tpier_sender_open(connection, "c", SENDER(.capacity = 1 << 15), &sender),
+                 TPIER_ERR_FULL, "is full");
+    assert_fails(tpier_sender_open(connection, "c", SENDER(.capacity = 1 << 30), &sender),
+                 TPIER_ERR_LIMIT, "passes the limit");
+    assert_keys("abc");
 }
 END_TEST
 
