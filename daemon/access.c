@@ -24,8 +24,13 @@ static bool parse_id(const char *text, id_t *id)
     return *text >= '0' && *text <= '9' && !*end && number < (id_t)-1;
 }
 
-static bool look_up(const char *name, struct guest *guest)
+static tpier_status look_up(const char *name, struct guest *guest)
 {
+    const char *kind = guest->is_group ? "group" : "user";
+    const struct label quoted = label_quote(name, strlen(name));
+
+    errno = 0;
+
     const struct group *group = guest->is_group ? getgrnam(name) : NULL;
     const struct passwd *user = guest->is_group ? NULL : getpwnam(name);
 
@@ -33,21 +38,26 @@ static bool look_up(const char *name, struct guest *guest)
         guest->id = group->gr_gid;
     if (user)
         guest->id = user->pw_uid;
-    return group || user;
+    if (group || user)
+        return TPIER_OK;
+
+    /* Name services have several other numbers for a name that they do not know. */
+    if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == EIO)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot look up the %s %s", kind, quoted.text);
+    return error_set(TPIER_ERR_INVALID, "there is no %s %s", kind, quoted.text);
 }
 
 static tpier_status add_guest(struct guests *guests, const char *word, bool is_writer)
 {
     struct guest guest = { .is_group = *word == '@', .is_writer = is_writer };
     const char *name = word + guest.is_group;
-    const struct label quoted = label_quote(name, strlen(name));
+    tpier_status status = parse_id(name, &guest.id) ? TPIER_OK : look_up(name, &guest);
 
-    if (!parse_id(name, &guest.id) && !look_up(name, &guest))
-        return error_set(TPIER_ERR_INVALID, "there is no %s %s", guest.is_group ? "group" : "user",
-                         quoted.text);
+    if (status)
+        return status;
     if (!is_writer && !guest.is_group && guest.id == geteuid())
         return error_set(TPIER_ERR_INVALID, "%s is the daemon's own user, who can always write",
-                         quoted.text);
+                         label_quote(name, strlen(name)).text);
     buffer_put(&guests->entries, &guest, sizeof guest);
     return guests->entries.failed ? error_no_memory() : TPIER_OK;
 }

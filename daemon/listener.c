@@ -18,6 +18,11 @@ static struct label quoted_path(const struct listener *listener)
     return label_quote(path, strlen(path));
 }
 
+static tpier_status cannot_listen(const struct listener *listener)
+{
+    return error_set_errno(TPIER_ERR_SYSTEM, "cannot listen on %s", quoted_path(listener).text);
+}
+
 /* The lock file is never removed: a rival could have it open, and would then lock a ghost. */
 static tpier_status take_lock(struct listener *listener)
 {
@@ -41,17 +46,19 @@ static tpier_status remove_stale(const struct listener *listener)
     struct stat about;
 
     if (lstat(address->sun_path, &about) < 0)
-        return TPIER_OK;
+        return errno == ENOENT ? TPIER_OK : cannot_listen(listener);
     if (!S_ISSOCK(about.st_mode))
         return error_set(TPIER_ERR_INVALID, "%s exists, and is not a socket",
                          quoted_path(listener).text);
 
     int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    bool stale = connect(probe, address, sizeof *address) < 0 && errno == ECONNREFUSED;
+    const int failure = probe < 0 || connect(probe, address, sizeof *address) < 0 ? errno : 0;
     fd_close(&probe);
-    if (!stale)
+    if (!failure || failure == EAGAIN || failure == EPROTOTYPE)
         return error_set(TPIER_ERR_INVALID, "another program is using the socket %s",
                          quoted_path(listener).text);
+    if (failure != ECONNREFUSED)
+        return cannot_listen(listener);
     unlink(address->sun_path);
     return TPIER_OK;
 }
@@ -66,17 +73,15 @@ static ino_t inode_at(const char *path)
 static tpier_status bind_socket(struct listener *listener, mode_t mode)
 {
     const struct sockaddr_un *address = &listener->endpoint.address;
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+
+    listener->socket = fd;
 
     /* On Linux, the file gets the mode that the socket has when it is bound. */
-    if (fd < 0 || fchmod(fd, mode) < 0 || bind(fd, address, sizeof *address) < 0 ||
-        listen(fd, SOMAXCONN) < 0) {
-        fd_close(&fd);
-        return error_set_errno(TPIER_ERR_SYSTEM, "cannot listen on %s", quoted_path(listener).text);
-    }
-    listener->socket = fd;
+    if (fd < 0 || fchmod(fd, mode) < 0 || bind(fd, address, sizeof *address) < 0)
+        return cannot_listen(listener);
     listener->inode = inode_at(address->sun_path);
-    return TPIER_OK;
+    return listen(fd, SOMAXCONN) < 0 ? cannot_listen(listener) : TPIER_OK;
 }
 
 tpier_status listener_open(struct listener *listener, const struct endpoint *endpoint, bool shared)

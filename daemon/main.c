@@ -63,11 +63,14 @@ static uint64_t parse_limit(const char *option, const char *text)
 
 static void parse_guests(struct guests *guests, const char *text, bool as_writers)
 {
-    if (guests_add(guests, text, as_writers)) {
-        log_error("%s: %s; see tpierd --help", as_writers ? "--writer" : "--reader",
-                  error_message());
-        exit(EXIT_USAGE);
-    }
+    const tpier_status status = guests_add(guests, text, as_writers);
+    const bool is_usage = status == TPIER_ERR_INVALID;
+
+    if (!status)
+        return;
+    log_error("%s: %s%s", as_writers ? "--writer" : "--reader", error_message(),
+              is_usage ? "; see tpierd --help" : "");
+    exit(is_usage ? EXIT_USAGE : EXIT_FAILURE);
 }
 
 static unsigned parse_threads(const char *text)

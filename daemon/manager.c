@@ -56,19 +56,21 @@ static tpier_status check(int result, const char *doing)
                            "cannot %s the service manager", doing);
 }
 
-static bool is_socket(int fd)
-{
-    return getsockname(fd, &(struct sockaddr){ 0 }, &(socklen_t){ 0 }) == 0;
-}
-
 static tpier_status find_socket(void)
 {
     for (int i = 0; i < manager.n_passed; i++) {
         const int fd = SD_LISTEN_FDS_START + i;
 
-        if (!is_socket(fd))
+        if (getsockname(fd, &(struct sockaddr){ 0 }, &(socklen_t){ 0 }) < 0) {
+            if (errno != ENOTSOCK && errno != EBADF)
+                return check(-errno, "examine a descriptor from");
             continue;
-        if (manager.socket >= 0 || !socket_is_unix_stream(fd) || !socket_is_listening(fd))
+        }
+
+        tpier_status status = socket_check_unix_stream(fd) ?: socket_check_listening(fd);
+        if (status == TPIER_ERR_SYSTEM)
+            return status;
+        if (status || manager.socket >= 0)
             return error_set(TPIER_ERR_INVALID,
                              "the service manager must pass one listening Unix stream socket: give "
                              "the socket unit one ListenStream= path, and Accept=no");

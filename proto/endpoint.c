@@ -11,14 +11,22 @@
 #include <unistd.h>
 
 /* `su` leaves the variable pointing at another user's directory. */
-static const char *runtime_directory(void)
+static tpier_status find_runtime_directory(const char **directory)
 {
     const char *path = secure_getenv("XDG_RUNTIME_DIR");
     struct stat about;
 
-    if (path && path[0] == '/' && stat(path, &about) == 0 && about.st_uid == geteuid())
-        return path;
-    return NULL;
+    if (!path || path[0] != '/')
+        return TPIER_OK;
+
+    const bool exists = stat(path, &about) == 0;
+
+    /* A passing failure must not send this one process to another daemon. */
+    if (!exists && (errno == ENOMEM || errno == EIO))
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot examine $XDG_RUNTIME_DIR");
+    if (exists && about.st_uid == geteuid())
+        *directory = path;
+    return TPIER_OK;
 }
 
 tpier_status endpoint_resolve(struct endpoint *endpoint, const char *path)
@@ -30,9 +38,13 @@ tpier_status endpoint_resolve(struct endpoint *endpoint, const char *path)
 
     *endpoint = (struct endpoint){ .address.sun_family = AF_UNIX, .named = path && *path };
 
+    const char *runtime = NULL;
+    tpier_status status = endpoint->named ? TPIER_OK : find_runtime_directory(&runtime);
+    if (status)
+        return status;
+
     char *out = endpoint->address.sun_path;
     const size_t room = sizeof endpoint->address.sun_path;
-    const char *runtime = endpoint->named ? NULL : runtime_directory();
     int length;
     if (endpoint->named)
         length = snprintf(out, room, "%s", path);
@@ -76,20 +88,24 @@ tpier_status socket_peer(int socket, struct ucred *credentials)
     return TPIER_OK;
 }
 
-static int socket_option(int fd, int name)
+static tpier_status check_option(int fd, int name, int wanted, const char *kind)
 {
     int value = -1;
 
-    getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof value });
-    return value;
+    /* EBADF is an answer too: the descriptor was opened with O_PATH. */
+    if (getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof value }) < 0 &&
+        errno != ENOTSOCK && errno != EBADF)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot examine a socket");
+    return value == wanted ? TPIER_OK : error_set(TPIER_ERR_INVALID, "it is not a %s socket", kind);
 }
 
-bool socket_is_unix_stream(int fd)
+tpier_status socket_check_unix_stream(int fd)
 {
-    return socket_option(fd, SO_DOMAIN) == AF_UNIX && socket_option(fd, SO_TYPE) == SOCK_STREAM;
+    return check_option(fd, SO_DOMAIN, AF_UNIX, "Unix")
+               ?: check_option(fd, SO_TYPE, SOCK_STREAM, "stream");
 }
 
-bool socket_is_listening(int fd)
+tpier_status socket_check_listening(int fd)
 {
-    return socket_option(fd, SO_ACCEPTCONN) == 1;
+    return check_option(fd, SO_ACCEPTCONN, 1, "listening");
 }

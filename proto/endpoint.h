@@ -21,5 +21,6 @@ MUST_USE tpier_status endpoint_make_directory(const struct endpoint *endpoint, m
 /* Who is at the other end of a connected socket. */
 MUST_USE tpier_status socket_peer(int socket, struct ucred *credentials);
 
-bool socket_is_unix_stream(int fd);
-bool socket_is_listening(int fd);
+/* TPIER_ERR_INVALID if it is not one, and TPIER_ERR_SYSTEM if the kernel would not say. */
+MUST_USE tpier_status socket_check_unix_stream(int fd);
+MUST_USE tpier_status socket_check_listening(int fd);

@@ -161,8 +161,10 @@ tpier_status file_check_sealed(int fd, uint64_t size)
     int seals = fcntl(fd, F_GET_SEALS);
     struct stat about;
 
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &about) < 0 ||
-        (uint64_t)about.st_size < size)
+    /* These are answers: the file takes no seals, or was opened with O_PATH. */
+    if ((seals < 0 && errno != EINVAL && errno != EBADF) || fstat(fd, &about) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot examine shared memory");
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || (uint64_t)about.st_size < size)
         return error_set(TPIER_ERR_PROTOCOL, "the daemon's memory is not sealed at its size");
     return TPIER_OK;
 }

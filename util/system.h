@@ -68,7 +68,10 @@ static inline void cpu_relax(void)
  */
 unsigned cpu_count(void);
 
-/* Fails unless the file has `size` bytes for good. Otherwise a truncation could raise SIGBUS. */
+/*
+ * Fails unless the file has `size` bytes for good. Otherwise a truncation could raise SIGBUS.
+ * TPIER_ERR_SYSTEM means that it could not tell.
+ */
 MUST_USE tpier_status file_check_sealed(int fd, uint64_t size);
 
 /* Maps pages that this process is about to write: one call is far cheaper than their faults. */

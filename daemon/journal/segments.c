@@ -124,13 +124,18 @@ static tpier_status open_inherited(struct segment *segment, uint64_t id, uint64_
     struct stat about;
     void *address;
 
-    if (fstat(segment->fd, &about) < 0 || !about.st_size || about.st_size % HUGE_PAGE_SIZE ||
-        file_check_sealed(segment->fd, (uint64_t)about.st_size) ||
-        find_frozen(segment->pool->memory, id))
-        return error_set(TPIER_ERR_DAMAGED, "it is not a segment");
+    /* A file that cannot be examined is not thereby damaged, and must stay for the next daemon. */
+    if (fstat(segment->fd, &about) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot examine a stored segment");
 
     const uint64_t size = (uint64_t)about.st_size;
-    tpier_status status = map_huge_aligned(segment->fd, 0, size, MAPPING_WRITABLE, &address);
+    tpier_status status = file_check_sealed(segment->fd, size);
+    if (status == TPIER_ERR_SYSTEM)
+        return status;
+    if (status || !size || size % HUGE_PAGE_SIZE || find_frozen(segment->pool->memory, id))
+        return error_set(TPIER_ERR_DAMAGED, "it is not a segment");
+
+    status = map_huge_aligned(segment->fd, 0, size, MAPPING_WRITABLE, &address);
     if (status)
         return status;
     segment->address = (uintptr_t)address;

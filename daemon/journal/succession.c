@@ -27,17 +27,17 @@ struct estate {
 static tpier_status estate_collect(struct estate *estate)
 {
     struct passed_file file;
+    bool has_room;
 
-    while (buffer_reserve(&estate->list, sizeof file) &&
+    while ((has_room = buffer_reserve(&estate->list, sizeof file)) &&
            (file.fd = manager_take_stored(&file.text)) >= 0) {
         file.name = stored_name_parse(file.text);
         buffer_put(&estate->list, &file, sizeof file);
     }
     estate->files = (struct passed_file *)estate->list.data;
     estate->count = estate->list.size / sizeof file;
-    if (!buffer_reserve(&estate->list, sizeof file))
+    if (!has_room)
         return error_no_memory();
-    estate->files = (struct passed_file *)estate->list.data;
 
     for (struct passed_file *each = estate->files; each < estate->files + estate->count; each++) {
         estate->highest_number = MAX(estate->highest_number, each->name.number);
@@ -53,7 +53,11 @@ static tpier_status estate_map_journal(struct estate *estate)
 {
     struct stat about;
 
-    if (!estate->journal || fstat(estate->journal->fd, &about) < 0 || !about.st_size)
+    if (!estate->journal)
+        return TPIER_OK;
+    if (fstat(estate->journal->fd, &about) < 0)
+        return error_set_errno(TPIER_ERR_SYSTEM, "cannot examine the journal");
+    if (!about.st_size)
         return TPIER_OK;
 
     const size_t size = (size_t)about.st_size;

@@ -130,6 +130,10 @@ START_TEST(a_broken_client_keeps_its_blocks_until_it_closes)
         assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "not a Unix stream socket");
         break;
     case 5:
+        raw_send(&raw, (struct message){ .type = MSG_FORK }, open(socket_path, O_PATH));
+        assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "not a Unix stream socket");
+        break;
+    case 6:
         raw_write_header(&raw, (struct frame_header){ 0, MSG_CLOSE, 0, 9 });
         assert_cut_off(&raw, TPIER_ERR_PROTOCOL, "id must be 0");
         break;
@@ -374,7 +378,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, strangers_are_turned_away);
     tcase_add_test(tests, a_newer_client_is_offered_this_version);
     tcase_add_test(tests, a_malformed_request_fails_alone);
-    tcase_add_loop_test(tests, a_broken_client_keeps_its_blocks_until_it_closes, 0, 7);
+    tcase_add_loop_test(tests, a_broken_client_keeps_its_blocks_until_it_closes, 0, 8);
     tcase_add_test(tests, descriptors_are_proved_before_use);
     tcase_add_test(tests, only_a_live_block_can_be_held);
     tcase_add_test(tests, the_daemon_checks_copies_itself);
