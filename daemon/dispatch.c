@@ -12,6 +12,7 @@
 #include "proto/endpoint.h"
 
 #include <inttypes.h>
+#include <sys/socket.h>
 
 #define NOTICES_OWED 16
 
@@ -59,27 +60,41 @@ static tpier_status handle_release(struct peer *peer, struct span holds)
     return status;
 }
 
+static tpier_status inherit(struct peer *child, struct peer *parent)
+{
+    child->uid = parent->uid;
+    child->is_reader = parent->is_reader;
+    return holds_inherit(&child->holds, &parent->holds)
+               ?: ends_hold_blocks(parent, &child->holds, false)
+               ?: peer_set_name(child, span_of_string(parent->plain_name ?: ""));
+}
+
 /* Takes `socket`. It is -1 if the daemon had no descriptor to receive it into. */
 static tpier_status handle_fork(struct core *core, struct peer *parent, int socket)
 {
-    if (socket >= 0 && !socket_is_unix_stream(socket)) {
+    tpier_status status = socket < 0 ? TPIER_OK : socket_check_unix_stream(socket);
+
+    if (status == TPIER_ERR_INVALID) {
         fd_close(&socket);
         return error_set(TPIER_ERR_PROTOCOL, "FORK's descriptor is not a Unix stream socket");
     }
 
-    struct peer *child = peer_new(&core->peers, 0);
-    if (!child) {
-        fd_close(&socket);
-        return error_no_memory();
+    struct peer *child = status ? NULL : peer_new(&core->peers, 0);
+    if (!status)
+        status = child ? inherit(child, parent) : error_no_memory();
+
+    /* The parent is cut off, and so keeps all that it holds: now until the child has gone too. */
+    if (status) {
+        if (child)
+            peer_free(child);
+        shutdown(socket, SHUT_WR);
+        parent->new_socket = socket;
+        return status;
     }
-    child->uid = parent->uid;
-    child->is_reader = parent->is_reader;
     child->new_socket = socket;
     peer_set_state(child, PEER_FORKED);
     peer_mark_dirty(child);
-    return holds_inherit(&child->holds, &parent->holds)
-               ?: ends_hold_blocks(parent, &child->holds, false)
-               ?: peer_set_name(child, span_of_string(parent->plain_name ?: ""));
+    return TPIER_OK;
 }
 
 static tpier_status handle_process(struct peer *peer)

@@ -61,7 +61,7 @@ struct peer {
 
     TAILQ_ENTRY(peer) dirty_link;
     bool dirty;     /* the transport has something to do for it */
-    int new_socket; /* a forked child's, until the transport takes it */
+    int new_socket; /* a forked child's or an anchor's, until the transport takes it */
     void *transport;
 };
 

@@ -1,6 +1,7 @@
 #include "daemon/transport/link.h"
 
 #include "daemon/log.h"
+#include "daemon/transport/loop_memory.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -40,21 +41,21 @@ void links_init(struct links *links, uv_loop_t *loop, struct core *core,
     uv_idle_init(loop, &links->turns);
 }
 
+/* Takes `fd` only on success. TPIER_ERR_NO_MEMORY is a failure that may pass. */
 static tpier_status link_new(struct links *links, struct peer *peer, int fd, struct link **link)
 {
-    struct link *created = malloc(sizeof *created);
+    struct link *created = loop_memory_reserve(fd) ? NULL : malloc(sizeof *created);
 
-    if (!created) {
-        close(fd);
+    if (!created)
         return error_no_memory();
-    }
     *created = (struct link){ .links = links, .peer = peer, .fd = fd, .events = UV_READABLE };
 
     int failure = uv_poll_init(links->loop, &created->poll, fd);
     if (failure) {
-        close(fd);
         free(created);
-        return error_set(TPIER_ERR_SYSTEM, "cannot poll a descriptor: %s", uv_strerror(failure));
+        return error_set(failure == UV_ENOMEM || failure == UV_ENOSPC ? TPIER_ERR_NO_MEMORY
+                                                                      : TPIER_ERR_SYSTEM,
+                         "cannot poll a descriptor: %s", uv_strerror(failure));
     }
     uv_poll_start(&created->poll, created->events, on_ready);
     created->is_stranger = peer->state == PEER_NEW;
@@ -122,6 +123,22 @@ static int watch_process(struct peer *peer)
     return fd;
 }
 
+/* The peer's `pidfd` stays with it until it can be polled. */
+static void await_exit(struct links *links, struct peer *peer)
+{
+    struct link *link;
+    tpier_status status = link_new(links, peer, peer->pidfd, &link);
+
+    if (!status) {
+        peer->pidfd = -1;
+        link->awaits_exit = true;
+    } else if (status == TPIER_ERR_NO_MEMORY) {
+        links->has_unlinked = true;
+    } else {
+        peer_free(peer);
+    }
+}
+
 /*
  * A closed socket does not prove that the process's kernels have stopped, since the driver may
  * clean up later. So a peer keeps its GPU and pinned memory until its process has ended.
@@ -133,11 +150,17 @@ static void hang_up(struct link *link)
 
     link_close(link);
 
+    /* It now stands for a child that could not be given holds of its own. */
+    if (peer->new_socket >= 0) {
+        peer->deaf = true;
+        peer_mark_dirty(peer);
+        return;
+    }
+
     /* A forked child speaks before it gives memory to a GPU. */
     const bool has_spoken = peer->state != PEER_FORKED;
-    const int pidfd = peer_hang_up(peer) && has_spoken ? watch_process(peer) : -1;
-    if (pidfd >= 0 && link_new(links, peer, pidfd, &link) == TPIER_OK)
-        link->awaits_exit = true;
+    if (peer_hang_up(peer) && has_spoken && (peer->pidfd = watch_process(peer)) >= 0)
+        await_exit(links, peer);
     else
         peer_free(peer);
 }
@@ -186,8 +209,9 @@ static bool receive(struct link *link)
     else
         received = inbox_receive(&peer->inbox, link->fd, MSG_DONTWAIT);
 
+    /* To take a shortage for the end would free what a live client still uses. */
     if (received <= 0)
-        return received < 0 && errno == EAGAIN;
+        return received < 0 && (errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS);
     peer->last_moved = link->links->core->memory.now;
     take_turn(link);
     return true;
@@ -261,13 +285,19 @@ static void flush(struct link *link)
 /* Without a link nobody will hear the child end, and leaking its blocks beats recycling them. */
 static void adopt(struct links *links, struct peer *child)
 {
-    int socket = child->new_socket;
-    tpier_status status = socket < 0 ? error_set(TPIER_ERR_SYSTEM, "no descriptor is left")
-                                     : link_open(links, child, socket);
+    tpier_status status = child->new_socket < 0
+                              ? error_set(TPIER_ERR_SYSTEM, "no descriptor is left")
+                              : link_open(links, child, child->new_socket);
 
-    child->new_socket = -1;
-    if (!status)
+    if (status == TPIER_ERR_NO_MEMORY) {
+        links->has_unlinked = true;
         return;
+    }
+    if (!status) {
+        child->new_socket = -1;
+        return;
+    }
+    fd_close(&child->new_socket);
     peer_cut_off(child, error_prefix(status, child->state == PEER_ANCHOR
                                                  ? "its anchor keeps nothing"
                                                  : "its forked child's blocks stay held for good"));
@@ -284,8 +314,24 @@ void links_flush(struct links *links)
 
         if (link && !link->awaits_exit)
             flush(link);
-        else if (!link && (peer->state == PEER_FORKED || peer->state == PEER_ANCHOR))
+        else if (!link && (peer->new_socket >= 0 || peer->state == PEER_FORKED))
             adopt(links, peer);
+    }
+}
+
+void links_retry(struct links *links)
+{
+    struct peer *peer;
+    struct peer *next;
+
+    if (!links->has_unlinked)
+        return;
+    links->has_unlinked = false;
+    LIST_FOREACH_SAFE(peer, &links->core->peers.all, link, next) {
+        if (!peer->transport && peer->new_socket >= 0)
+            adopt(links, peer);
+        else if (!peer->transport && peer->pidfd >= 0)
+            await_exit(links, peer);
     }
 }
 

@@ -3,12 +3,13 @@
 #include "daemon/log.h"
 #include "daemon/manager.h"
 #include "daemon/transport/link.h"
+#include "daemon/transport/loop_memory.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#define ACCEPT_PAUSE (SECOND / 10)
+#define RETRY_PAUSE (SECOND / 10)
 
 struct server {
     const struct server_config *config;
@@ -22,7 +23,7 @@ struct server {
     uv_signal_t signals[2];
     uv_timer_t timer;
     int64_t timer_at;
-    int64_t accept_again_at;
+    int64_t retry_at; /* accepting, and linking peers */
     int64_t exit_at;
     int64_t say_alive_at;
 };
@@ -35,7 +36,7 @@ static void set_timer(struct server *server)
 {
     int64_t at = core_next_deadline(&server->core);
 
-    at = MIN(at, MIN(server->accept_again_at, server->exit_at));
+    at = MIN(at, MIN(server->retry_at, server->exit_at));
     at = MIN(at, server->say_alive_at);
     if (at >= server->timer_at)
         return;
@@ -53,6 +54,8 @@ static void settle(struct links *links)
     const int64_t now = server->core.memory.now;
 
     links_flush(links);
+    if (links->has_unlinked)
+        server->retry_at = MIN(server->retry_at, now + RETRY_PAUSE);
     if (!core_is_unused(&server->core))
         server->exit_at = NEVER;
     else if (server->exit_at == NEVER)
@@ -106,8 +109,9 @@ static void welcome(struct server *server, int socket)
     }
     peer->uid = client.uid;
     peer->is_reader = is_reader;
-    if (link_open(&server->links, peer, socket)) {
-        log_frequent_warning("dropping a client: %s", error_message());
+    status = link_open(&server->links, peer, socket);
+    if (status) {
+        turn_away(socket, status);
         peer_free(peer);
     }
 }
@@ -125,7 +129,7 @@ static void on_connection(uv_poll_t *poll, int status, int events)
     } else if (errno != EAGAIN && errno != ECONNABORTED && !links_drop_stranger(&server->links)) {
         /* Out of descriptors or memory. The socket stays readable, so polling on would spin. */
         uv_poll_stop(poll);
-        server->accept_again_at = server->core.memory.now + ACCEPT_PAUSE;
+        server->retry_at = server->core.memory.now + RETRY_PAUSE;
     }
     settle(&server->links);
 }
@@ -141,8 +145,9 @@ static void on_timer(uv_timer_t *timer)
 
     server->timer_at = NEVER;
     core_advance(&server->core, clock_now());
-    if (server->core.memory.now >= server->accept_again_at) {
-        server->accept_again_at = NEVER;
+    if (server->core.memory.now >= server->retry_at) {
+        server->retry_at = NEVER;
+        links_retry(&server->links);
         uv_poll_start(&server->accepting, UV_READABLE, on_connection);
     }
     if (server->core.memory.now >= server->say_alive_at) {
@@ -243,19 +248,24 @@ tpier_status server_run(struct listener *listener, const struct server_config *c
         .config = config,
         .listener = listener,
         .timer_at = NEVER,
-        .accept_again_at = NEVER,
+        .retry_at = NEVER,
         .exit_at = NEVER,
     };
-    tpier_status status = check_uv(uv_loop_init(&server.loop));
 
+    loop_memory_init();
+
+    /* The loop's own descriptors come after those of the store, which has about as many. */
+    tpier_status status =
+        loop_memory_reserve(LIMIT_CLIENTS) ?: check_uv(uv_loop_init(&server.loop));
     if (status) {
         listener_close(listener);
-        return status;
+    } else {
+        links_init(&server.links, &server.loop, &server.core, settle);
+        status = serve(&server);
+        uv_walk(&server.loop, close_handle, NULL);
+        uv_run(&server.loop, UV_RUN_DEFAULT);
+        uv_loop_close(&server.loop);
     }
-    links_init(&server.links, &server.loop, &server.core, settle);
-    status = serve(&server);
-    uv_walk(&server.loop, close_handle, NULL);
-    uv_run(&server.loop, UV_RUN_DEFAULT);
-    uv_loop_close(&server.loop);
+    loop_memory_deinit();
     return status;
 }

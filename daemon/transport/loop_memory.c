@@ -1,0 +1,59 @@
+#include "daemon/transport/loop_memory.h"
+
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <uv.h>
+
+/* For those that libuv opens for itself, and the entries that it keeps past the last. */
+enum {
+    MORE_ENTRIES = 16
+};
+
+static void *spare;
+static size_t spare_size;
+
+static void *reallocate(void *old, size_t size)
+{
+    const size_t old_size = malloc_usable_size(old);
+    void *grown = size <= old_size ? old : realloc(old, size);
+
+    if (grown || size > spare_size)
+        return grown;
+    grown = spare;
+    if (old)
+        memcpy(grown, old, old_size);
+    free(old);
+    spare = NULL;
+    spare_size = 0;
+    return grown;
+}
+
+void loop_memory_init(void)
+{
+    uv_replace_allocator(malloc, reallocate, calloc, free);
+}
+
+void loop_memory_deinit(void)
+{
+    free(spare);
+    spare = NULL;
+    spare_size = 0;
+}
+
+tpier_status loop_memory_reserve(int fd)
+{
+    /* The table has a pointer for each, and its size is a power of two. */
+    const size_t size = 2 * ((size_t)fd + MORE_ENTRIES) * sizeof(void *);
+
+    if (size <= spare_size)
+        return TPIER_OK;
+
+    void *larger = malloc(2 * size); /* so that few descriptors need a new one */
+    if (!larger)
+        return error_no_memory();
+    free(spare);
+    spare = larger;
+    spare_size = 2 * size;
+    return TPIER_OK;
+}
