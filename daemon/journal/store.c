@@ -145,6 +145,7 @@ static void finish(struct job *job, tpier_status status)
 {
     struct deposit *deposit = CONTAINER_OF(job, struct deposit, job);
 
+    deposit->store->arriving -= job->run == run_add;
     if (status && job->run == run_remove) /* it was cancelled before its turn */
         store_remove_unknown_now(deposit->name.text);
     fd_close(&deposit->fd);
@@ -186,6 +187,7 @@ tpier_status store_add(struct store *store, struct stored_name name, int fd,
     (*deposit)->done = done;
     (*deposit)->context = context;
     count(store, name.kind, 1);
+    store->arriving++;
     lane_submit(&store->lane, &(*deposit)->job);
     return TPIER_OK;
 }
@@ -200,11 +202,14 @@ void store_remove(struct store *store, struct stored_name name, int fd)
 {
     struct deposit *removal = deposit_new(store, name, fd, run_remove);
 
-    /* Otherwise the file stays, and takes its room, until the next daemon finds it of no use. */
-    if (removal) {
-        count(store, name.kind, -1);
+    /*
+     * Without memory the loop itself asks, unless that could overtake the file's own arrival. The
+     * file then stays, and takes its room, until the next daemon finds it of no use.
+     */
+    if (removal)
         lane_submit(&store->lane, &removal->job);
-    }
+    if (removal || (!store->arriving && manager_remove(text_of(name).text) == TPIER_OK))
+        count(store, name.kind, -1);
 }
 
 tpier_status store_add_now(struct store *store, struct stored_name name, int fd)

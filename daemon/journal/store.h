@@ -35,6 +35,7 @@ struct store {
     uint64_t room;
     uint64_t used; /* with the files that are on their way in, and without those on their way out */
     uint64_t journals; /* among those */
+    uint64_t arriving; /* the files that are on their way in */
     atomic_bool closing;
 };
 
