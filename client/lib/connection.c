@@ -108,11 +108,11 @@ static tpier_status connection_new(const tpier_connection_options *options,
     return status;
 }
 
-static void set_timeout(int socket, int option, int64_t timeout)
+static bool set_timeout(int socket, int option, int64_t timeout)
 {
     struct timeval limit = { timeout / SECOND, timeout % SECOND / 1000 };
 
-    setsockopt(socket, SOL_SOCKET, option, &limit, sizeof limit);
+    return setsockopt(socket, SOL_SOCKET, option, &limit, sizeof limit) == 0;
 }
 
 static tpier_status dial(tpier_connection *connection, const struct endpoint *endpoint)
@@ -126,11 +126,10 @@ static tpier_status dial(tpier_connection *connection, const struct endpoint *en
     connection_lock(connection);
     connection->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     connection_unlock(connection);
-    if (connection->socket < 0)
+    if (connection->socket < 0 || !set_timeout(connection->socket, SO_SNDTIMEO, CONNECT_TIMEOUT) ||
+        !set_timeout(connection->socket, SO_RCVTIMEO, WAIT_TICK))
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot create a socket");
 
-    set_timeout(connection->socket, SO_SNDTIMEO, CONNECT_TIMEOUT);
-    set_timeout(connection->socket, SO_RCVTIMEO, WAIT_TICK);
     do
         result = connect(connection->socket, address, sizeof *address);
     while (result < 0 && errno == EINTR);
@@ -150,6 +149,7 @@ static tpier_status dial(tpier_connection *connection, const struct endpoint *en
                ?: trust_check_daemon(daemon.uid, address->sun_path);
 }
 
+/* A socket starts with ticks, so a failure here only leaves some that nobody needs. */
 void connection_set_tick(const tpier_connection *connection)
 {
     set_timeout(connection->socket, SO_RCVTIMEO, connection->interrupted ? WAIT_TICK : 0);

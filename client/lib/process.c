@@ -14,16 +14,19 @@ static bool handlers_installed;
 
 static bool open_pair(int parent, int pair[2])
 {
+    struct timeval tick = { 0 };
+
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
         return false;
 
     /* SO_PEERCRED would name the parent. With this, the kernel tells the daemon who writes. */
-    setsockopt(pair[0], SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int));
-
-    struct timeval tick = { 0 };
-    getsockopt(parent, SOL_SOCKET, SO_RCVTIMEO, &tick, &(socklen_t){ sizeof tick });
-    setsockopt(pair[1], SOL_SOCKET, SO_RCVTIMEO, &tick, sizeof tick);
-    return true;
+    if (setsockopt(pair[0], SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int)) == 0 &&
+        getsockopt(parent, SOL_SOCKET, SO_RCVTIMEO, &tick, &(socklen_t){ sizeof tick }) == 0 &&
+        setsockopt(pair[1], SOL_SOCKET, SO_RCVTIMEO, &tick, sizeof tick) == 0)
+        return true;
+    fd_close(&pair[0]);
+    fd_close(&pair[1]);
+    return false;
 }
 
 static void lock_all(tpier_connection *connection)

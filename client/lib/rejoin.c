@@ -35,7 +35,7 @@ void rejoin_drop_lifelines(tpier_connection *connection)
     buffer_deinit(lifelines);
 }
 
-/* Without memory for the list, the page stays mapped. */
+/* The list must have room. */
 static void retire_lifeline(tpier_connection *connection)
 {
     const void *page = (const void *)connection->lifeline;
@@ -66,6 +66,9 @@ static tpier_status take_socket(tpier_connection *connection, const tpier_connec
     if (greeted->rejoin.life == connection->rejoin.life)
         return give_up(connection,
                        error_set(TPIER_ERR_CONNECTION, "the daemon has cut this connection off"));
+
+    if (!buffer_reserve(&connection->rejoin.former_lifelines, sizeof(void *)))
+        return error_no_memory();
 
     const int socket = connection->socket < 0
                            ? fcntl(greeted->socket, F_DUPFD_CLOEXEC, 0)
