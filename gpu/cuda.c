@@ -298,5 +298,12 @@ static CUresult await_stream(const struct gpu_stream *stream)
 
 tpier_status gpu_stream_wait(struct gpu_stream *stream)
 {
-    return IN_CONTEXT(stream->gpu, await_stream(stream), "work on the GPU failed");
+    struct error failure = { .status = TPIER_OK };
+
+    error_save(&failure, IN_CONTEXT(stream->gpu, await_stream(stream), "work on the GPU failed"));
+
+    /* It may be the waiting that failed, while the work goes on in memory that is to be reused. */
+    if (failure.status)
+        IN_CONTEXT_QUIETLY(stream->gpu, cuda_driver.StreamSynchronize(stream->stream));
+    return error_restore(&failure);
 }
