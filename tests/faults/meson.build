@@ -1,19 +1,28 @@
 wrapping = []
 foreach call : [
-  'malloc', 'calloc', 'realloc', 'reallocarray', 'aligned_alloc', 'strdup', 'strndup', 'mmap64',
-  'mprotect', 'madvise', 'memfd_create', 'ftruncate64', 'fallocate64', 'fcntl64', 'open64', 'fstat64',
-  'eventfd', 'socket', 'socketpair', 'connect', 'accept4', 'getsockopt', 'send', 'sendmsg', 'recvmsg',
-  'pthread_create',
-] + (have_cuda ? ['driver_load'] : [])
+  'malloc', 'calloc', 'realloc', 'reallocarray', 'aligned_alloc', 'strdup', 'strndup', 'asprintf',
+  'mmap64', 'mprotect', 'madvise',
+  'memfd_create', 'ftruncate64', 'fallocate64', 'fcntl64', 'fstat64', 'fchmod', 'flock', 'pread64',
+  'pwrite64', 'dup2', 'dup3', 'eventfd', 'timerfd_create',
+  'open64', 'fopen64', 'fgets', 'fread', 'stat64', 'lstat64', 'access', 'mkdir', 'chdir', 'getcwd',
+  'realpath', 'readlink',
+  'socket', 'socketpair', 'bind', 'listen', 'accept4', 'connect', 'getsockname', 'getsockopt',
+  'setsockopt', 'send', 'sendmsg', 'recv', 'recvmsg',
+  'fork', 'setsid', 'posix_spawn_file_actions_adddup2', 'posix_spawnp', 'pthread_create',
+  'pthread_atfork', 'pthread_getaffinity_np', 'pthread_setaffinity_np', 'sched_getaffinity',
+  'sched_setaffinity', 'setrlimit64', 'getentropy', 'getpwnam', 'getgrnam', 'syscall',
+  'dlopen', 'dlsym',
+  'uv_loop_init', 'uv_async_init', 'uv_poll_init', 'uv_signal_init',
+]
   wrapping += '-Wl,--wrap=' + call
 endforeach
 
-faults = declare_dependency(
-  sources: 'faults.c',
-  compile_args: '-DHAVE_CUDA=@0@'.format(have_cuda.to_int()),
-  link_args: wrapping,
-  dependencies: have_cuda ? cuda_headers : [],
+wrappers = static_library(
+  'wrappers', 'libc_calls.c', 'libuv_calls.c', 'loaded_calls.c',
+  c_args: '-DHAVE_CUDA=@0@'.format(have_cuda.to_int()),
+  dependencies: [util, cuda_headers, libuv.partial_dependency(compile_args: true)],
 )
+faults = declare_dependency(sources: 'faults.c', link_with: wrappers, link_args: wrapping)
 
 faulty_daemon = executable(
   'tpierd-faulty',
@@ -21,11 +30,21 @@ faulty_daemon = executable(
   dependencies: [faults, daemon_core, libuv],
 )
 
+foreach name, more : {'faults': 'scenarios.c', 'start_faults': [], 'restart_faults': []}
+  test(
+    name,
+    executable('test_' + name, 'test_@0@.c'.format(name), 'steps.c', more, link_with: support,
+               dependencies: [faults, system_support]),
+    depends: [test_needs, faulty_daemon],
+    suite: 'faults',
+    kwargs: tap,
+  )
+endforeach
+
+daemon_main = static_library('daemon_main', objects: tpierd.extract_all_objects(recursive: false))
 test(
-  'faults',
-  executable('test_faults', 'test_faults.c', 'scenarios.c', link_with: support,
-             dependencies: [faults, system_support]),
-  depends: [test_needs, faulty_daemon],
+  'imports',
+  find_program('check_imports.sh'),
+  args: [files('never_failed.txt'), wrappers, daemon_main, daemon_library, tpier_whole],
   suite: 'faults',
-  kwargs: tap,
 )

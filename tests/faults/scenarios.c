@@ -1,16 +1,33 @@
 #include "tests/faults/scenarios.h"
 
+#include "tests/faults/steps.h"
 #include "util/system.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/wait.h>
 
 /* Large enough for the daemon's workers, and for a mapping in place of a copy. */
 enum {
-    ROWS = 96,
+    ROWS = 20,
     COLUMNS = 1024
 };
 
 #define PATIENTLY (30 * SECOND)
+
+static int32_t counts[ROWS * COLUMNS];
+
+void scenarios_prepare(void)
+{
+    for (int32_t i = 0; i < ROWS * COLUMNS; i++)
+        counts[i] = i;
+}
+
+tpier_status scenario_connect(tpier_connection **connection)
+{
+    return tpier_connection_open(TPIER_OPTIONS(tpier_connection_options, .socket = socket_path),
+                                 connection);
+}
 
 static tpier_status make(tpier_connection *connection, DLDevice device, int64_t rows,
                          int64_t columns, tpier_tensor **tensor)
@@ -30,25 +47,21 @@ static tpier_status import(int32_t *values, int64_t rows, int64_t columns, tpier
 /* A tensor in this process's own memory, whose elements count up. */
 static tpier_status counting(int64_t rows, tpier_tensor **tensor)
 {
-    static int32_t values[ROWS * COLUMNS];
-
-    for (int32_t i = 0; !values[ROWS * COLUMNS - 1]; i++)
-        values[i] = i;
-    return import(values, rows, rows == 1 ? 8 : COLUMNS, tensor);
+    return import(counts, rows, rows == 1 ? 8 : COLUMNS, tensor);
 }
 
 static tpier_status check_counting(const tpier_tensor *tensor)
 {
     static int32_t values[ROWS * COLUMNS];
     const int64_t *shape = tpier_tensor_describe(tensor)->shape;
+    const size_t size = tpier_tensor_describe(tensor)->nbytes;
     tpier_tensor *copy = NULL;
 
-    memset(values, 0xff, sizeof values);
+    memset(values, 0xff, size);
 
     tpier_status status =
         import(values, shape[0], shape[1], &copy) ?: tpier_tensor_copy(copy, tensor, NULL);
-    for (int32_t i = 0; !status && i < shape[0] * shape[1]; i++)
-        require(values[i] == i);
+    expect(status || memcmp(values, counts, size) == 0);
     tpier_tensor_release(copy);
     return status;
 }
@@ -80,7 +93,7 @@ static tpier_status use_a_key(tpier_connection *connection, DLDevice device)
             ?: tpier_tensor_copy_on_write(tpier_record_find(got, "private"), &scratch)
             ?: check_counting(scratch) ?: tpier_key_delete(connection, SCENARIO_NAME);
 
-    require(status || listed == 1);
+    expect(status || listed == 1);
     tpier_tensor_release(scratch);
     tpier_record_release(got);
     tpier_record_release(put);
@@ -203,12 +216,240 @@ static tpier_status make_a_request(tpier_connection *connection, DLDevice device
     return status;
 }
 
+static tpier_status put_tensor(tpier_connection *connection, tpier_tensor *tensor,
+                               const tpier_put_options *options)
+{
+    tpier_record *record = NULL;
+    tpier_status status = tpier_record_new(&(tpier_named_tensor){ "", tensor }, 1, NULL, 0, &record)
+                              ?: tpier_key_put(connection, SCENARIO_NAME, record, options, NULL);
+
+    tpier_record_release(record);
+    return status;
+}
+
+/* A get that must end with that failure, unless the fault comes first. */
+static tpier_status get_in_vain(tpier_connection *connection, int64_t timeout, tpier_status outcome)
+{
+    tpier_record *record = NULL;
+    tpier_status status = tpier_key_get(
+        connection, SCENARIO_NAME, TPIER_OPTIONS(tpier_get_options, .timeout = timeout), &record);
+
+    expect(status && (status == outcome || status != TPIER_ERR_NOT_FOUND));
+    return status == outcome ? TPIER_OK : status;
+}
+
+static bool count_change(const char *key, void *count)
+{
+    *(int *)count += strcmp(key, SCENARIO_NAME) == 0;
+    return true;
+}
+
+/* The daemon has room for one such tensor. */
+static tpier_status evict_a_key(tpier_connection *connection, DLDevice device)
+{
+    const tpier_put_options *fleeting =
+        TPIER_OPTIONS(tpier_put_options, .evictable = true, .ephemeral = true, .ttl = 600 * SECOND);
+    tpier_key_cursor cursor = { 0 };
+    tpier_tensor *private = NULL;
+    tpier_tensor *successor = NULL;
+    int changes = 0;
+
+    tpier_status status =
+        counting(ROWS, &private)
+            ?: tpier_key_list_changes(connection, "", &cursor, 0, count_change, &changes)
+            ?: put_tensor(connection, private, fleeting)
+            ?: make(connection, device, ROWS, COLUMNS, &successor)
+            ?: get_in_vain(connection, 1, TPIER_ERR_NOT_FOUND)
+            ?: tpier_key_list_changes(connection, "", &cursor, PATIENTLY, count_change, &changes);
+
+    expect(status || changes == 1 || (cursor.must_list && *failed_call()));
+    tpier_tensor_release(successor);
+    tpier_tensor_release(private);
+    return status;
+}
+
+static bool is_raised(void *flag)
+{
+    return *(bool *)flag;
+}
+
+static tpier_status interrupt_a_wait(tpier_connection *unused, DLDevice device)
+{
+    tpier_connection *connection = NULL;
+    bool is_interrupted = false;
+    tpier_status status =
+        tpier_connection_open(TPIER_OPTIONS(tpier_connection_options, .socket = socket_path,
+                                            .interrupted = is_raised, .context = &is_interrupted),
+                              &connection);
+
+    (void)unused, (void)device;
+    is_interrupted = true;
+    if (!status)
+        status = get_in_vain(connection, PATIENTLY, TPIER_ERR_INTERRUPTED);
+    is_interrupted = false;
+    if (!status)
+        status = tpier_connection_flush(connection);
+    tpier_connection_release(connection);
+    return status;
+}
+
+static bool count_self(const tpier_client_info *client, void *count)
+{
+    *(int *)count += client->is_self && client->blocks == 1 && client->pid == getpid();
+    return true;
+}
+
+static bool count_channel(const tpier_channel_info *channel, void *count)
+{
+    *(int *)count +=
+        channel->n_senders == 1 && channel->n_groups == 1 && channel->groups[0]->n_members == 1;
+    return true;
+}
+
+static tpier_status inspect(tpier_connection *connection, DLDevice device)
+{
+    tpier_daemon_info daemon = { .size = sizeof daemon };
+    tpier_stats stats = { .size = sizeof stats };
+    tpier_tensor *tensor = NULL;
+    tpier_sender *sender = NULL;
+    tpier_receiver *receiver = NULL;
+    int found = 0;
+
+    tpier_status status =
+        make(connection, device, 1, 8, &tensor) ?: put_tensor(connection, tensor, NULL)
+            ?: tpier_sender_open(connection, SCENARIO_NAME, NULL, &sender)
+            ?: tpier_receiver_open(connection, SCENARIO_NAME, NULL, &receiver)
+            ?: tpier_connection_list_clients(connection, count_self, &found)
+            ?: tpier_key_list_holders(connection, SCENARIO_NAME, count_self, &found)
+            ?: tpier_channel_list(connection, "", count_channel, &found)
+            ?: tpier_connection_describe_daemon(connection, &daemon)
+            ?: tpier_connection_stats(connection, &stats);
+
+    expect(status || (found == 3 && stats.keys == 1 && daemon.uid == geteuid()));
+    tpier_receiver_release(receiver);
+    tpier_sender_release(sender);
+    tpier_tensor_release(tensor);
+    return status;
+}
+
+/* Twice over: in this process and then in the daemon, with terms, and onto their own sources. */
+static tpier_status copy_a_batch(tpier_connection *connection, DLDevice device)
+{
+    const tpier_copy_options *negated =
+        TPIER_OPTIONS(tpier_copy_options, .scale.values = &(double){ -1 });
+    tpier_tensor *t[4] = { NULL };
+    tpier_job *job = NULL;
+    DLManagedTensor *exported = NULL;
+
+    tpier_status status =
+        counting(1, &t[0]) ?: make(connection, device, 1, 8, &t[1])
+            ?: tpier_tensor_slice(t[1], 1, TPIER_SLICE_OPEN, TPIER_SLICE_OPEN, -1, &t[2])
+            ?: make(connection, device, 1, 8, &t[3])
+            ?: tpier_tensor_copy_many(connection, (tpier_copy_pair[]){ { t[2], t[0] }, { t[3], t[1] } }, 2, negated, &job)
+            ?: tpier_job_wait(job, PATIENTLY)
+            ?: tpier_tensor_copy_many(connection, (tpier_copy_pair[]){ { t[1], t[2] }, { t[3], t[2] } }, 2, negated, NULL)
+            ?: check_counting(t[1]) ?: check_counting(t[3])
+            ?: tpier_tensor_export_managed(t[3], &exported);
+
+    if (exported)
+        exported->deleter(exported);
+    tpier_job_release(job);
+    for (size_t i = 0; i < ARRAY_SIZE(t); i++)
+        tpier_tensor_release(t[i]);
+    return status;
+}
+
+/* What a process has as it forks. */
+struct belongings {
+    tpier_connection *connection;
+    tpier_sender *sender;
+    tpier_receiver *receiver;
+    tpier_record *record;
+    tpier_tensor *tensor;
+};
+
+static tpier_status acquire(struct belongings *own)
+{
+    tpier_tensor *private = NULL;
+    tpier_status status =
+        scenario_connect(&own->connection) ?: counting(1, &private)
+            ?: tpier_tensor_clone(own->connection, private, NULL, &own->tensor)
+            ?: tpier_receiver_open(own->connection, SCENARIO_NAME, NULL, &own->receiver)
+            ?: tpier_sender_open(own->connection, SCENARIO_NAME, NULL, &own->sender)
+            ?: tpier_sender_send(own->sender, &(tpier_named_tensor){ "", private }, 1, NULL, PATIENTLY)
+            ?: tpier_receiver_recv(own->receiver, PATIENTLY, &own->record);
+
+    tpier_tensor_release(private);
+    return status;
+}
+
+static void give_up(const struct belongings *own)
+{
+    tpier_record_release(own->record);
+    tpier_tensor_release(own->tensor);
+    tpier_sender_release(own->sender);
+    tpier_receiver_release(own->receiver);
+    tpier_connection_release(own->connection);
+}
+
+/* Whatever has failed, a child's memory must not have been reused. */
+static _Noreturn void be_the_child(const struct belongings *own, tpier_connection *other, int gate)
+{
+    int found = 0;
+
+    expect(read(gate, &(char){ 0 }, 1) == 0);
+    close(gate);
+    expect_clean(check_counting(own->tensor));
+    expect_clean(check_counting(tpier_record_find(own->record, "")));
+    if (!expect_clean(
+            put_tensor(own->connection, own->tensor, NULL)
+                ?: tpier_key_list_holders(own->connection, SCENARIO_NAME, count_self, &found)))
+        expect(found == 1);
+    give_up(own);
+    tpier_connection_release(other);
+    expect_client_has_nothing_left();
+    child_exit();
+}
+
+/* The parent leaves, and clears any memory that has come free, before the child looks. */
+static tpier_status leave_a_child(tpier_connection *other, DLDevice device)
+{
+    struct belongings own = { NULL };
+    tpier_tensor *cleared = NULL;
+    int gate[2] = { -1, -1 };
+    int outcome = 0;
+    pid_t child = -1;
+
+    tpier_status status = acquire(&own);
+    if (!status) {
+        expect(pipe2(gate, O_CLOEXEC) == 0);
+        child = fork();
+    }
+    fd_close(&gate[child == 0]);
+    if (child == 0)
+        be_the_child(&own, other, gate[0]);
+
+    give_up(&own);
+    if (!status)
+        status = tpier_connection_flush(other) ?: make(other, device, 1, COLUMNS, &cleared);
+    fd_close(&gate[1]);
+    expect(child < 0 || (waitpid(child, &outcome, 0) == child && outcome == 0));
+    tpier_tensor_release(cleared);
+    return status;
+}
+
 const struct scenario scenarios[N_SCENARIOS] = {
     { "a key", use_a_key, { kDLCPU } },
     { "copies", transpose_twice, { kDLCPU } },
     { "a channel", use_a_channel, { kDLCPU } },
     { "a request", make_a_request, { kDLCPU } },
+    { "an eviction", evict_a_key, { kDLCPU }, "128K" },
+    { "an interruption", interrupt_a_wait, { kDLCPU } },
+    { "inspection", inspect, { kDLCPU } },
+    { "a batch", copy_a_batch, { kDLCPU } },
+    { "a fork", leave_a_child, { kDLCPU } },
     { "a pinned key", use_a_key, { kDLCUDAHost } },
     { "copies on a GPU", transpose_twice, { kDLCUDA } },
+    { "a batch on a GPU", copy_a_batch, { kDLCUDA } },
     { "a channel on a GPU", use_a_channel, { kDLCUDA } },
 };

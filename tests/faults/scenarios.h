@@ -10,10 +10,16 @@ struct scenario {
     const char *name;
     tpier_status (*run)(tpier_connection *connection, DLDevice device);
     DLDevice device;
+    const char *host_limit;
 };
 
 enum {
-    N_SCENARIOS = 7
+    N_SCENARIOS = 13
 };
 
 extern const struct scenario scenarios[N_SCENARIOS];
+
+/* Comes once, before any of them. */
+void scenarios_prepare(void);
+
+tpier_status scenario_connect(tpier_connection **connection);

@@ -7,6 +7,7 @@
  *
  *   socket, notify  the two sockets
  *   arguments       the daemon's, one to a line, read at each start if it exists
+ *   may-fail        while it exists, a daemon's exit with 1 is no failure
  *   log             the daemons' standard error
  *   pid             a link whose target is the daemon's pid, while one runs
  *   store/NAME      a link to each stored descriptor
@@ -189,6 +190,12 @@ static void show_log(void)
         fclose(file);
 }
 
+static bool is_acceptable(int status)
+{
+    return status == 0 || status == SIGKILL || status == SIGTERM ||
+           (status == W_EXITCODE(EXIT_FAILURE, 0) && access(path_of("may-fail", ""), F_OK) == 0);
+}
+
 /* Like systemd, it hears all that a daemon has said before it acts on its end. */
 static void reap(void)
 {
@@ -198,7 +205,7 @@ static void reap(void)
         return;
     daemon_pid = 0;
     unlink(path_of("pid", ""));
-    if (status != 0 && status != SIGKILL && status != SIGTERM) {
+    if (!is_acceptable(status)) {
         warnx("a daemon ended with wait status 0x%x; its log follows", status);
         show_log();
         any_failed = true;

@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -44,7 +45,7 @@ void manager_start(int room)
     snprintf(count, sizeof count, "%d", room);
 
     const char *const arguments[] = { find_built("tests/manager/stand-in-manager"), test_directory,
-                                      count, TPIERD, NULL };
+                                      count, daemon_program ?: TPIERD, NULL };
     daemon_pid = fork();
     if (daemon_pid == 0) {
         execv(arguments[0], (char *const *)arguments);
@@ -58,6 +59,11 @@ void manager_set_arguments(const char *lines)
     FILE *file = fopen(path_of("arguments", "", "").text, "we");
 
     ck_assert(file && fputs(lines, file) >= 0 && fclose(file) == 0);
+}
+
+void manager_allow_failures(void)
+{
+    ck_assert_int_eq(mknod(path_of("may-fail", "", "").text, S_IFREG | 0600, 0), 0);
 }
 
 void manager_pause(void)

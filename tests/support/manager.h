@@ -12,6 +12,9 @@ void manager_start(int room);
 /* For the daemons that start from now on, one to a line. */
 void manager_set_arguments(const char *lines);
 
+/* From now on, a daemon may exit with 1 without failing the test. */
+void manager_allow_failures(void);
+
 /* While it is paused, it stores nothing and starts no daemon. */
 void manager_pause(void);
 void manager_resume(void);
