@@ -12,6 +12,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#ifdef MEASURING_COVERAGE
+#include <gcov.h>
+#endif
+
 enum {
     PAUSE_MICROSECONDS = 2000,
     MOST_TRIES = 15000
@@ -256,6 +260,9 @@ void child_await_signal(const struct child *child)
 
 void child_exit(void)
 {
+#ifdef MEASURING_COVERAGE
+    __gcov_dump(); /* which only exit() would do */
+#endif
     _exit(EXIT_SUCCESS);
 }
 
