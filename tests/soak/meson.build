@@ -13,7 +13,7 @@ soak = executable(
   link_with: support,
   dependencies: system_support,
 )
-soak_needs = [probed_daemon, have_cuda ? cuda_sim : []]
+soak_needs = [tpierd, probed_daemon, have_cuda ? cuda_sim : []]
 
 test('soak', soak, depends: soak_needs, suite: 'system', kwargs: tap)
 alias_target('soak', soak, soak_needs)
