@@ -65,7 +65,8 @@ static struct message opening(const struct model_end *end, int name)
 
 static bool open_on_any_channel(int client, struct model_end *end, enum role role)
 {
-    const int name = (int)roll(0, CHANNEL_NAMES - 1);
+    /* The last name gets few members, so that it often has none but anchors. */
+    const int name = (int)roll(0, CHANNEL_NAMES - (role == ANCHOR || one_in(6) ? 1 : 2));
     struct model_channel *channel = channel_named(name) ?: vacant_channel();
     struct peer *peer = clients[client].peer;
 

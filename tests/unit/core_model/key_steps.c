@@ -149,7 +149,7 @@ void get(int client)
 {
     struct model_key *key = &keys[roll(0, KEYS - 1)];
     const uint64_t newer_than = one_in(4) ? key->version : 0;
-    const int64_t timeout = one_in(3) ? roll(1, SECOND) : 0;
+    const int64_t timeout = one_in(4) ? roll(1, SECOND / 4) : 0;
 
     say(clients[client].peer,
         (struct message){ .type = MSG_GET, .get = { name_of(key), newer_than, timeout } });

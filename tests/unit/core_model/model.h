@@ -41,12 +41,35 @@ struct model_client {
     int n_ends;
 };
 
-/* What the runs are for, so that one that stops reaching a case fails. */
+/* What the runs are for. Each goes on until it has met them all, and fails if it cannot. */
+#define KEY_CASES(X)   \
+    X(refusals)        \
+    X(evictions)       \
+    X(conflicts)       \
+    X(expiries)        \
+    X(wakings)         \
+    X(timeouts)        \
+    X(copies)          \
+    X(deaths_at_work)  \
+    X(inherited_holds) \
+    X(resumptions)
+#define CHANNEL_CASES(X)  \
+    X(records)            \
+    X(full_channels)      \
+    X(reuses)             \
+    X(pinned_slots)       \
+    X(forwards)           \
+    X(revocations)        \
+    X(inherited_slots)    \
+    X(deletions_in_use)   \
+    X(deaths_in_channels) \
+    X(kept_by_anchors)
+
 struct cases {
-    int refusals, evictions, conflicts, expiries, wakings, timeouts, copies, deaths_at_work;
-    int inherited_holds, inherited_slots, resumptions;
-    int records, full_channels, reuses, pinned_slots, forwards, revocations;
-    int deletions_in_use, deaths_in_channels, kept_by_anchors;
+#define X(name) int name;
+    KEY_CASES(X)
+    CHANNEL_CASES(X)
+#undef X
 };
 
 extern struct model_block blocks[MOST_BLOCKS];

@@ -5,7 +5,8 @@
 #include "tests/unit/core_model/channels.h"
 
 enum {
-    STEPS = 20000
+    LEAST_STEPS = 20000,
+    MOST_STEPS = 500000,
 };
 
 static void check_blocks(void)
@@ -67,44 +68,47 @@ static void check_all(void)
 static void take_step(int client, bool with_channels)
 {
     static void (*const key_steps[])(int client) = {
-        allocate, allocate, allocate, release_some, release_some, release_some, release_some,
-        put,      put,      put,      get,          get,          copy,         let_time_pass,
+        allocate, allocate, allocate, allocate, release_some, release_some, put,
+        put,      put,      get,      get,      copy,         copy,         let_time_pass,
     };
     static void (*const channel_steps[])(int client) = {
         open_end, reserve, reserve, send_record, send_record, receive, receive, let_go,
     };
     static void (*const rare_steps[])(int client) = {
-        close_end, close_end, close_end, toggle_anchor, delete_channel,
+        close_end,
+        close_end,
+        close_end,
+        toggle_anchor,
     };
 
-    if (one_in(with_channels ? 100 : 30))
+    if (one_in(with_channels ? 200 : 50))
         die(client);
     else if (clients[client].awaited)
         return;
     else if (clients[client].must_resume)
         resume(client);
-    else if (one_in(200))
+    else if (one_in(300))
         fork_child(client);
     else if (!with_channels || one_in(3))
         (one_in(40) ? delete_key : key_steps[roll(0, ARRAY_SIZE(key_steps) - 1)])(client);
     else if (one_in(30))
-        rare_steps[roll(0, ARRAY_SIZE(rare_steps) - 1)](client);
+        (one_in(20) ? delete_channel : rare_steps[roll(0, ARRAY_SIZE(rare_steps) - 1)])(client);
     else
         channel_steps[roll(0, ARRAY_SIZE(channel_steps) - 1)](client);
 }
 
-static void require_all_cases(bool with_channels)
+/* Names a case that has not come about yet, or gives NULL. */
+static const char *missing_case(bool with_channels)
 {
-    require(seen.refusals && seen.evictions && seen.conflicts && seen.expiries);
-    require(seen.wakings && seen.timeouts && seen.copies);
-    require(seen.inherited_holds && seen.resumptions);
-    if (!with_channels) {
-        require(seen.deaths_at_work || core.memory.accounts.limit); /* that keeps jobs too small */
-        return;
+#define X(name)     \
+    if (!seen.name) \
+        return #name;
+    KEY_CASES(X)
+    if (with_channels) {
+        CHANNEL_CASES(X)
     }
-    require(seen.records && seen.full_channels && seen.reuses && seen.pinned_slots);
-    require(seen.forwards && seen.revocations && seen.inherited_slots);
-    require(seen.deletions_in_use && seen.deaths_in_channels && seen.kept_by_anchors);
+#undef X
+    return NULL;
 }
 
 START_TEST(the_core_agrees_with_the_model)
@@ -117,11 +121,12 @@ START_TEST(the_core_agrees_with_the_model)
     for (int client = 0; client < CLIENTS; client++)
         clients[client].peer = greeted_peer();
 
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < LEAST_STEPS || missing_case(with_channels); step++) {
+        if (step == MOST_STEPS)
+            ck_abort_msg("there were no %s", missing_case(with_channels));
         take_step((int)roll(0, CLIENTS - 1), with_channels);
         check_all();
     }
-    require_all_cases(with_channels);
     stop_core();
     require(RB_EMPTY(&core.memory.accounts.all));
 }
