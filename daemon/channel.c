@@ -9,6 +9,10 @@ enum {
     DEFAULT_CAPACITY = 16
 };
 
+enum {
+    FEW_ENDS = 16
+};
+
 static int compare_channels(const struct channel *a, const struct channel *b)
 {
     return span_compare(a->name, b->name);
@@ -303,5 +307,10 @@ void channel_settle(struct channel *channel)
         return;
     }
     ring_wake_all(channel->file.ring);
+
+    /* A look at every slot for each of a crowd would be quadratic. The sweep finds what is left. */
+    if (++channel->unreclaimed * FEW_ENDS < channel->n_ends)
+        return;
+    channel->unreclaimed = 0;
     reclaim(channel, RECLAIM_IDLE);
 }

@@ -44,6 +44,8 @@ struct channel {
     struct group groups[LIMIT_CHANNEL_GROUPS];
     struct channel_end *receivers[LIMIT_CHANNEL_RECEIVERS];
     LIST_HEAD(, channel_end) ends;
+    uint64_t n_ends;
+    uint64_t unreclaimed; /* comings and goings since they last led to a look at the slots */
 };
 
 /* All zeros, but for `host`, is an empty set. */

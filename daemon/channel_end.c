@@ -80,6 +80,14 @@ static tpier_status check_opening(struct peer *peer, uint64_t id, struct span na
     return check_name(name);
 }
 
+static void end_enter(struct channel_end *end)
+{
+    TREE_INSERT(end_tree, &end->peer->ends.by_id, end);
+    end->peer->ends.count++;
+    LIST_INSERT_HEAD(&end->channel->ends, end, link);
+    end->channel->n_ends++;
+}
+
 /* Fills in the end and the reply, or fails and changes nothing. */
 typedef tpier_status (*admission)(struct channel_end *end, const struct message *request,
                                   struct msg_opened *reply);
@@ -115,9 +123,7 @@ static tpier_status open_end(struct channel_end wanted, struct channels *channel
         return status;
     }
 
-    TREE_INSERT(end_tree, &peer->ends.by_id, end);
-    peer->ends.count++;
-    LIST_INSERT_HEAD(&channel->ends, end, link);
+    end_enter(end);
     reply.opened.capacity = channel->capacity;
     reply.opened.entries = channel->file.n_entries;
     peer_send(peer, &reply, fd);
@@ -193,9 +199,7 @@ static tpier_status add_anchor(struct peer *holder, struct channel *channel, int
     *end = (struct channel_end){
         .peer = holder, .channel = channel, .has_left = true, .is_sender = true, .is_anchor = true
     };
-    TREE_INSERT(end_tree, &holder->ends.by_id, end);
-    holder->ends.count++;
-    LIST_INSERT_HEAD(&channel->ends, end, link);
+    end_enter(end);
     channel->anchors++;
     channel->had_receiver = true;
     holder->new_socket = pair[0];
@@ -282,16 +286,6 @@ void channel_delete(struct channel *channel)
     channel_settle(channel);
 }
 
-static bool may_use(const struct channel_end *end, uint32_t slot)
-{
-    const struct channel *channel = end->channel;
-
-    if (!end->is_sender)
-        return ring_slot_is_held_by(channel->file.ring, slot, end->receiver);
-    return leases_at(&channel->leases, slot)->sender == end &&
-           ring_slot_is_owned(channel->file.ring, slot);
-}
-
 void end_return_slot(const struct channel_end *end, uint32_t slot)
 {
     const struct channel *channel = end->channel;
@@ -308,25 +302,26 @@ static void clear_marks(const struct channel_end *end)
 {
     struct channel *channel = end->channel;
 
-    for (uint32_t slot = 0; slot < leases_slots(&channel->leases); slot++) {
-        struct lease *lease = leases_at(&channel->leases, slot);
-
-        if (!end->is_sender) {
-            ring_slot_release(channel->file.ring, slot, end->receiver);
-        } else if (lease->sender == end) {
-            ring_slot_adopt(channel->file.ring, slot);
-            lease->sender = NULL;
+    if (end->is_sender) {
+        while (end->newest_lease) {
+            ring_slot_adopt(channel->file.ring, end->newest_lease - 1);
+            leases_orphan(&channel->leases, end->newest_lease - 1);
         }
+        return;
     }
-    if (!end->is_sender)
-        channel->receivers[end->receiver] = NULL;
+    for (uint32_t slot = 0; slot < leases_slots(&channel->leases); slot++)
+        ring_slot_release(channel->file.ring, slot, end->receiver);
+    channel->receivers[end->receiver] = NULL;
 }
 
 static void end_free(struct channel_end *end)
 {
+    while (end->newest_lease)
+        leases_orphan(&end->channel->leases, end->newest_lease - 1);
     RB_REMOVE(end_tree, &end->peer->ends.by_id, end);
     end->peer->ends.count--;
     LIST_REMOVE(end, link);
+    end->channel->n_ends--;
     free(end);
 }
 
@@ -379,17 +374,44 @@ static tpier_status hold_lease(struct holds *holds, const struct lease *lease, b
     return status;
 }
 
+static tpier_status hold_reserved(const struct channel_end *sender, struct holds *holds,
+                                  bool only_on_gpu)
+{
+    const struct channel *channel = sender->channel;
+    tpier_status status = TPIER_OK;
+
+    for (uint32_t link = sender->newest_lease; link && !status;) {
+        const struct lease *lease = leases_at(&channel->leases, link - 1);
+
+        if (ring_slot_is_owned(channel->file.ring, link - 1))
+            status = hold_lease(holds, lease, only_on_gpu);
+        link = lease->older;
+    }
+    return status;
+}
+
+static tpier_status hold_received(const struct channel_end *receiver, struct holds *holds,
+                                  bool only_on_gpu)
+{
+    const struct channel *channel = receiver->channel;
+    tpier_status status = TPIER_OK;
+
+    for (uint32_t slot = 0; slot < leases_slots(&channel->leases) && !status; slot++) {
+        const struct lease *lease = leases_at(&channel->leases, slot);
+
+        if (lease->block && ring_slot_is_held_by(channel->file.ring, slot, receiver->receiver))
+            status = hold_lease(holds, lease, only_on_gpu);
+    }
+    return status;
+}
+
 tpier_status ends_hold_blocks(struct peer *peer, struct holds *holds, bool only_on_gpu)
 {
     struct channel_end *end;
     tpier_status status = TPIER_OK;
 
-    RB_FOREACH(end, end_tree, &peer->ends.by_id) {
-        const struct leases *leases = &end->channel->leases;
-
-        for (uint32_t slot = 0; slot < leases_slots(leases) && !status; slot++)
-            if (leases_at(leases, slot)->block && may_use(end, slot))
-                status = hold_lease(holds, leases_at(leases, slot), only_on_gpu);
-    }
+    RB_FOREACH(end, end_tree, &peer->ends.by_id)
+        if (!status)
+            status = (end->is_sender ? hold_reserved : hold_received)(end, holds, only_on_gpu);
     return status;
 }

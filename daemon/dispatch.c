@@ -145,7 +145,7 @@ static tpier_status handle_message(struct core *core, struct peer *peer,
     case MSG_PUT:
         return keys_put(&core->keys, peer, message, core->memory.now);
     case MSG_GET:
-        return keys_get(&core->keys, peer, message, core->memory.now);
+        return keys_get(&core->keys, peer, message);
     case MSG_DELETE:
         return keys_delete(&core->keys, peer, message);
     case MSG_LIST:

@@ -10,6 +10,8 @@
 
 struct exchange {
     RB_ENTRY(exchange) by_position;
+    RB_ENTRY(exchange) by_sender;
+    RB_ENTRY(exchange) by_deadline;
     struct channel *channel;
     uint64_t position;
     uint32_t slot;
@@ -30,7 +32,19 @@ static int compare_exchanges(const struct exchange *a, const struct exchange *b)
     return COMPARE(a->channel->id, b->channel->id) ?: COMPARE(a->position, b->position);
 }
 
+static int compare_senders(const struct exchange *a, const struct exchange *b)
+{
+    return COMPARE((uintptr_t)a->sender, (uintptr_t)b->sender) ?: COMPARE(a->position, b->position);
+}
+
+static int compare_deadlines(const struct exchange *a, const struct exchange *b)
+{
+    return COMPARE(a->deadline, b->deadline) ?: compare_exchanges(a, b);
+}
+
 TREE_DEFINE(exchange_tree, exchange, by_position, compare_exchanges)
+TREE_DEFINE(exchange_sender_tree, exchange, by_sender, compare_senders)
+TREE_DEFINE(exchange_deadline_tree, exchange, by_deadline, compare_deadlines)
 
 static struct exchanges *exchanges_of(const struct channel *channel)
 {
@@ -54,10 +68,14 @@ static struct exchange *next_in_channel(struct exchange *exchange)
 
 static void exchange_end(struct exchange *exchange)
 {
+    struct exchanges *exchanges = exchanges_of(exchange->channel);
+
     ring_request_settle(exchange->channel->file.ring, exchange->slot, exchange->position);
     pending_end(&exchange->pending);
     stored_record_free(exchange->early_reply);
-    RB_REMOVE(exchange_tree, &exchanges_of(exchange->channel)->by_position, exchange);
+    RB_REMOVE(exchange_tree, &exchanges->by_position, exchange);
+    RB_REMOVE(exchange_sender_tree, &exchanges->by_sender, exchange);
+    RB_REMOVE(exchange_deadline_tree, &exchanges->by_deadline, exchange);
     free(exchange);
 }
 
@@ -78,7 +96,16 @@ static void cancel(struct pending *pending)
 
 static void look_by(struct exchanges *exchanges, int64_t when)
 {
-    exchanges->look_at = MIN(exchanges_next_deadline(exchanges), when);
+    exchanges->look_at = RB_EMPTY(&exchanges->by_position) ? when : MIN(exchanges->look_at, when);
+}
+
+static void set_deadline(struct exchange *exchange, int64_t deadline)
+{
+    struct exchanges *exchanges = exchanges_of(exchange->channel);
+
+    RB_REMOVE(exchange_deadline_tree, &exchanges->by_deadline, exchange);
+    exchange->deadline = deadline;
+    TREE_INSERT(exchange_deadline_tree, &exchanges->by_deadline, exchange);
 }
 
 /* Gives NULL unless that record is a request whose sender still waits. */
@@ -107,6 +134,8 @@ static tpier_status find_or_add(const struct channel_end *end, uint32_t slot, ui
     (*exchange)->deadline = NEVER;
     look_by(exchanges, end->peer->peers->memory->now + LOOK_PERIOD);
     TREE_INSERT(exchange_tree, &exchanges->by_position, *exchange);
+    TREE_INSERT(exchange_sender_tree, &exchanges->by_sender, *exchange);
+    TREE_INSERT(exchange_deadline_tree, &exchanges->by_deadline, *exchange);
     return TPIER_OK;
 }
 
@@ -159,8 +188,6 @@ static void look_at(struct exchange *exchange, int64_t now)
     else if (now >= exchange->deadline)
         exchange_fail(exchange, error_set(TPIER_ERR_TIMEOUT, "no reply came on channel %s in time",
                                           channel_label(exchange->channel).text));
-    else
-        look_by(exchanges_of(exchange->channel), exchange->deadline);
 }
 
 /* Takes the reply. Returns whether the requester has it. */
@@ -217,7 +244,7 @@ tpier_status exchanges_await(struct peer *peer, const struct message *request)
         return status;
     }
     exchange->pending.cancel = cancel;
-    exchange->deadline = clock_deadline(now, asked->timeout);
+    set_deadline(exchange, clock_deadline(now, asked->timeout));
     if (exchange->early_reply)
         deliver(exchange, exchange->early_reply);
     else
@@ -270,10 +297,12 @@ tpier_status exchanges_decline(struct peer *peer, const struct message *notice)
 
 void exchanges_forget_sender(const struct channel_end *end)
 {
-    for (struct exchange *each = first_in(end->channel), *next; each; each = next) {
-        next = next_in_channel(each);
-        if (each->sender == end)
-            exchange_fail(each, say_left(end));
+    struct exchange *each = RB_NFIND(exchange_sender_tree, &exchanges_of(end->channel)->by_sender,
+                                     &(struct exchange){ .sender = end });
+
+    for (struct exchange *next; each && each->sender == end; each = next) {
+        next = RB_NEXT(exchange_sender_tree, NULL, each);
+        exchange_fail(each, say_left(end));
     }
 }
 
@@ -291,12 +320,24 @@ void exchanges_forget_receiver(const struct channel_end *end)
     }
 }
 
+int64_t exchanges_next_deadline(struct exchanges *exchanges)
+{
+    const struct exchange *first = RB_MIN(exchange_deadline_tree, &exchanges->by_deadline);
+
+    return first ? MIN(first->deadline, exchanges->look_at) : NEVER;
+}
+
 void exchanges_advance(struct exchanges *exchanges, int64_t now)
 {
     struct exchange *each;
     struct exchange *next;
 
-    if (now < exchanges_next_deadline(exchanges))
+    RB_FOREACH_SAFE(each, exchange_deadline_tree, &exchanges->by_deadline, next) {
+        if (each->deadline > now)
+            break;
+        look_at(each, now);
+    }
+    if (now < exchanges->look_at)
         return;
     exchanges->look_at = now + LOOK_PERIOD;
     RB_FOREACH_SAFE(each, exchange_tree, &exchanges->by_position, next)

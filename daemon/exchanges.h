@@ -16,7 +16,9 @@ struct peer;
 /* All zeros is an empty set. */
 struct exchanges {
     RB_HEAD(exchange_tree, exchange) by_position;
-    int64_t look_at; /* unless it is empty */
+    RB_HEAD(exchange_sender_tree, exchange) by_sender;
+    RB_HEAD(exchange_deadline_tree, exchange) by_deadline;
+    int64_t look_at; /* for dropped requests, unless it is empty */
 };
 
 /* Each replies to the request, now or later, or fails. */
@@ -34,7 +36,4 @@ void exchanges_forget_receiver(const struct channel_end *end);
 /* Ends the waits that have run out, or whose requests have been dropped. */
 void exchanges_advance(struct exchanges *exchanges, int64_t now);
 
-static inline int64_t exchanges_next_deadline(const struct exchanges *exchanges)
-{
-    return RB_EMPTY(&exchanges->by_position) ? NEVER : exchanges->look_at;
-}
+int64_t exchanges_next_deadline(struct exchanges *exchanges);

@@ -17,8 +17,10 @@ struct key_change {
 struct change_listener {
     struct pending pending;
     struct key_changes *changes;
-    TAILQ_ENTRY(change_listener) link;
+    RB_ENTRY(change_listener) by_prefix;
+    RB_ENTRY(change_listener) by_deadline;
     struct span prefix;
+    uint64_t arrival;
     int64_t deadline;
 };
 
@@ -27,7 +29,19 @@ static int compare_names(const struct key_change *a, const struct key_change *b)
     return span_compare(a->name, b->name);
 }
 
+static int compare_prefixes(const struct change_listener *a, const struct change_listener *b)
+{
+    return span_compare(a->prefix, b->prefix) ?: COMPARE(a->arrival, b->arrival);
+}
+
+static int compare_deadlines(const struct change_listener *a, const struct change_listener *b)
+{
+    return COMPARE(a->deadline, b->deadline) ?: COMPARE(a->arrival, b->arrival);
+}
+
 TREE_DEFINE(change_tree, key_change, by_name, compare_names)
+TREE_DEFINE(prefix_tree, change_listener, by_prefix, compare_prefixes)
+TREE_DEFINE(listener_deadline_tree, change_listener, by_deadline, compare_deadlines)
 
 static tpier_status begin_logging(struct key_changes *changes)
 {
@@ -37,7 +51,6 @@ static tpier_status begin_logging(struct key_changes *changes)
         return error_set_errno(TPIER_ERR_SYSTEM, "cannot get random bytes");
     changes->epoch = epoch ?: 1;
     TAILQ_INIT(&changes->by_position);
-    TAILQ_INIT(&changes->listeners);
     return TPIER_OK;
 }
 
@@ -129,22 +142,44 @@ static void listener_free(struct pending *pending)
     struct change_listener *listener = CONTAINER_OF(pending, struct change_listener, pending);
 
     pending_end(pending);
-    TAILQ_REMOVE(&listener->changes->listeners, listener, link);
+    RB_REMOVE(prefix_tree, &listener->changes->listeners_by_prefix, listener);
+    RB_REMOVE(listener_deadline_tree, &listener->changes->listeners_by_deadline, listener);
     free(listener);
+}
+
+/* The last listener whose prefix does not sort after `name`, or NULL. */
+static struct change_listener *last_up_to(struct key_changes *changes, struct span name)
+{
+    struct change_listener bound = { .prefix = name, .arrival = UINT64_MAX };
+    struct change_listener *after = RB_NFIND(prefix_tree, &changes->listeners_by_prefix, &bound);
+
+    return after ? RB_PREV(prefix_tree, NULL, after)
+                 : RB_MAX(prefix_tree, &changes->listeners_by_prefix);
+}
+
+static struct span common_prefix(struct span a, struct span b)
+{
+    size_t size = 0;
+
+    while (size < MIN(a.size, b.size) && a.data[size] == b.data[size])
+        size++;
+    return (struct span){ a.data, size };
 }
 
 void key_changes_note(struct key_changes *changes, struct span name)
 {
     struct change_listener *listener;
-    struct change_listener *next;
 
     if (!changes->epoch)
         return;
     append(changes, name);
-    TAILQ_FOREACH_SAFE(listener, &changes->listeners, link, next) {
+
+    /* Any prefix of the name that sorts before a listener's is a prefix of that one too. */
+    for (struct span stem = name; (listener = last_up_to(changes, stem));) {
         struct buffer page = { 0 };
 
-        if (!span_starts_with(name, listener->prefix))
+        stem = common_prefix(stem, listener->prefix);
+        if (stem.size < listener->prefix.size)
             continue;
         change_entry_put(&page, &(struct change_entry){ name });
         send_page(changes, &listener->pending, 0, changes->position, &page);
@@ -167,14 +202,9 @@ static tpier_status add_listener(struct key_changes *changes, const struct pendi
     listener->changes = changes;
     listener->prefix = (struct span){ memcpy(listener + 1, prefix.data, prefix.size), prefix.size };
     listener->deadline = deadline;
-
-    struct change_listener *before = TAILQ_LAST(&changes->listeners, listener_queue);
-    while (before && before->deadline > deadline)
-        before = TAILQ_PREV(before, listener_queue, link);
-    if (before)
-        TAILQ_INSERT_AFTER(&changes->listeners, before, listener, link);
-    else
-        TAILQ_INSERT_HEAD(&changes->listeners, listener, link);
+    listener->arrival = ++changes->arrivals;
+    TREE_INSERT(prefix_tree, &changes->listeners_by_prefix, listener);
+    TREE_INSERT(listener_deadline_tree, &changes->listeners_by_deadline, listener);
     return TPIER_OK;
 }
 
@@ -203,9 +233,10 @@ tpier_status key_changes_list(struct key_changes *changes, struct peer *peer,
     return TPIER_OK;
 }
 
-int64_t key_changes_next_deadline(const struct key_changes *changes)
+int64_t key_changes_next_deadline(struct key_changes *changes)
 {
-    const struct change_listener *first = TAILQ_FIRST(&changes->listeners);
+    const struct change_listener *first =
+        RB_MIN(listener_deadline_tree, &changes->listeners_by_deadline);
 
     return first ? first->deadline : NEVER;
 }
@@ -215,7 +246,7 @@ void key_changes_expire(struct key_changes *changes, int64_t now)
     struct change_listener *listener;
     struct change_listener *next;
 
-    TAILQ_FOREACH_SAFE(listener, &changes->listeners, link, next) {
+    RB_FOREACH_SAFE(listener, listener_deadline_tree, &changes->listeners_by_deadline, next) {
         if (listener->deadline > now)
             break;
         send_page(changes, &listener->pending, 0, changes->position, &(struct buffer){ 0 });

@@ -17,7 +17,9 @@ struct key_changes {
     size_t bytes;
     RB_HEAD(change_tree, key_change) by_name;
     TAILQ_HEAD(change_queue, key_change) by_position;
-    TAILQ_HEAD(listener_queue, change_listener) listeners; /* by deadline */
+    RB_HEAD(prefix_tree, change_listener) listeners_by_prefix;
+    RB_HEAD(listener_deadline_tree, change_listener) listeners_by_deadline;
+    uint64_t arrivals; /* of listeners */
 };
 
 /* There must be no listeners. */
@@ -29,5 +31,5 @@ void key_changes_note(struct key_changes *changes, struct span name);
 MUST_USE tpier_status key_changes_list(struct key_changes *changes, struct peer *peer,
                                        const struct message *request, int64_t now);
 
-int64_t key_changes_next_deadline(const struct key_changes *changes);
+int64_t key_changes_next_deadline(struct key_changes *changes);
 void key_changes_expire(struct key_changes *changes, int64_t now);

@@ -7,26 +7,9 @@
 
 #define PAGE_BYTES (48 * KIB) /* of a listing: quick to make, and outside the buffer budget */
 
-struct key_waiter {
-    struct pending pending;
-    struct keys *keys;
-    struct key *key;
-    TAILQ_ENTRY(key_waiter) on_key;
-    RB_ENTRY(key_waiter) by_deadline;
-    uint64_t newer_than;
-    int64_t deadline;
-};
-
 static int compare_keys(const struct key *a, const struct key *b)
 {
     return span_compare(a->name, b->name);
-}
-
-static int compare_deadlines(const struct key_waiter *a, const struct key_waiter *b)
-{
-    if (a->deadline != b->deadline)
-        return COMPARE(a->deadline, b->deadline);
-    return COMPARE((uintptr_t)a, (uintptr_t)b);
 }
 
 static int compare_expiries(const struct key *a, const struct key *b)
@@ -37,7 +20,6 @@ static int compare_expiries(const struct key *a, const struct key *b)
 
 TREE_DEFINE(expiry_tree, key, by_expiry, compare_expiries)
 TREE_DEFINE(key_tree, key, link, compare_keys)
-TREE_DEFINE(deadline_tree, key_waiter, by_deadline, compare_deadlines)
 
 /* `*key` is NULL if the name is sound but unknown. */
 static tpier_status key_find(struct keys *keys, struct span name, struct key **key)
@@ -54,7 +36,6 @@ static struct key *key_new(struct keys *keys, struct span name)
 
     if (key) {
         *key = (struct key){ .name = { memcpy(key + 1, name.data, name.size), name.size } };
-        TAILQ_INIT(&key->waiters);
         TREE_INSERT(key_tree, &keys->by_name, key);
     }
     return key;
@@ -62,7 +43,7 @@ static struct key *key_new(struct keys *keys, struct span name)
 
 static void key_free_if_unused(struct keys *keys, struct key *key)
 {
-    if (key->record || !TAILQ_EMPTY(&key->waiters))
+    if (key->record)
         return;
     RB_REMOVE(key_tree, &keys->by_name, key);
     free(key);
@@ -154,45 +135,31 @@ static void key_remove(struct keys *keys, struct key *key)
 
 static uint64_t key_version(const struct key *key)
 {
-    return key && key->record ? key->record->version : 0;
+    return key ? key->record->version : 0;
 }
 
 static tpier_status not_found(struct span name, const struct key *key, uint64_t newer_than)
 {
     struct label quoted = label_quote(name.data, name.size);
 
-    if (!key_version(key))
+    if (!key)
         return error_set(TPIER_ERR_NOT_FOUND, "there is no key %s", quoted.text);
     return error_set(TPIER_ERR_NOT_FOUND, "key %s has no version newer than %" PRIu64, quoted.text,
                      newer_than);
 }
 
-static void waiter_free(struct pending *pending)
+static void wake_waiters(struct keys *keys, const struct key *key)
 {
-    struct key_waiter *waiter = CONTAINER_OF(pending, struct key_waiter, pending);
-
-    pending_end(pending);
-    TAILQ_REMOVE(&waiter->key->waiters, waiter, on_key);
-    RB_REMOVE(deadline_tree, &waiter->keys->by_deadline, waiter);
-    key_free_if_unused(waiter->keys, waiter->key);
-    free(waiter);
-}
-
-static void wake_waiters(struct key *key)
-{
-    const struct stored_record *record = key->record;
     struct key_waiter *waiter;
-    struct key_waiter *next;
 
-    TAILQ_FOREACH_SAFE(waiter, &key->waiters, on_key, next) {
-        if (record->version <= waiter->newer_than)
-            continue;
-
+    while ((waiter = key_waiters_first_due(&keys->waiters, key->name, key->record->version))) {
+        const struct pending *asked = &waiter->pending;
         tpier_status status =
-            stored_record_send(record, key->expires_at, waiter->pending.peer, waiter->pending.id);
+            stored_record_send(key->record, key->expires_at, asked->peer, asked->id);
+
         if (status)
-            peer_send_status(waiter->pending.peer, waiter->pending.id, status);
-        waiter_free(&waiter->pending);
+            peer_send_status(asked->peer, asked->id, status);
+        key_waiter_free(waiter);
     }
 }
 
@@ -273,7 +240,7 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
     }
 
     struct message reply = { .type = MSG_STORED, .id = request->id, .stored = { record->version } };
-    wake_waiters(key);
+    wake_waiters(keys, key);
     peer_send(peer, &reply, -1);
     return TPIER_OK;
 }
@@ -291,8 +258,7 @@ tpier_status keys_restore(struct keys *keys, struct span name, struct stored_rec
     return status;
 }
 
-tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request,
-                      int64_t now)
+tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request)
 {
     const struct msg_get *get = &request->get;
     struct key *key;
@@ -310,28 +276,7 @@ tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message
     }
     if (get->timeout == 0)
         return not_found(get->key, key, get->newer_than);
-
-    struct key_waiter *waiter = malloc(sizeof *waiter);
-    if (!waiter)
-        return error_no_memory();
-    status = pending_begin(&waiter->pending, peer, request->id);
-    if (!status && !key && !(key = key_new(keys, get->key))) {
-        pending_end(&waiter->pending);
-        status = error_no_memory();
-    }
-    if (status) {
-        free(waiter);
-        return status;
-    }
-
-    waiter->pending.cancel = waiter_free;
-    waiter->keys = keys;
-    waiter->key = key;
-    waiter->newer_than = get->newer_than;
-    waiter->deadline = clock_deadline(now, get->timeout);
-    TAILQ_INSERT_TAIL(&key->waiters, waiter, on_key);
-    TREE_INSERT(deadline_tree, &keys->by_deadline, waiter);
-    return TPIER_OK;
+    return key_waiters_add(&keys->waiters, peer, request, keys->last_version);
 }
 
 tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct message *request)
@@ -341,7 +286,7 @@ tpier_status keys_delete(struct keys *keys, struct peer *peer, const struct mess
 
     if (status)
         return status;
-    if (!key || !key->record)
+    if (!key)
         return not_found(request->delete.key, NULL, 0);
     if (request->delete.if_version && request->delete.if_version != key_version(key))
         return wrong_version(key->name, key_version(key), request->delete.if_version);
@@ -384,29 +329,20 @@ tpier_status keys_peek(struct keys *keys, struct span name, const struct stored_
 
     if (status)
         return status;
-    if (!key || !key->record)
+    if (!key)
         return not_found(name, NULL, 0);
     *record = key->record;
     return TPIER_OK;
 }
 
-static struct key *skip_to_record(struct key *key)
-{
-    while (key && !key->record)
-        key = RB_NEXT(key_tree, NULL, key);
-    return key;
-}
-
 struct key *keys_next(struct keys *keys, struct key *previous)
 {
-    return skip_to_record(previous ? RB_NEXT(key_tree, NULL, previous)
-                                   : RB_MIN(key_tree, &keys->by_name));
+    return previous ? RB_NEXT(key_tree, NULL, previous) : RB_MIN(key_tree, &keys->by_name);
 }
 
 struct key *keys_after(struct keys *keys, struct span name)
 {
-    struct key *key =
-        skip_to_record(RB_NFIND(key_tree, &keys->by_name, &(struct key){ .name = name }));
+    struct key *key = RB_NFIND(key_tree, &keys->by_name, &(struct key){ .name = name });
 
     return key && span_compare(key->name, name) == 0 ? keys_next(keys, key) : key;
 }
@@ -417,7 +353,7 @@ tpier_status keys_list(struct keys *keys, struct peer *peer, const struct messag
     const struct msg_list *list = &request->list;
     struct key from = { .name = span_compare(list->after, list->prefix) > 0 ? list->after
                                                                             : list->prefix };
-    struct key *key = skip_to_record(RB_NFIND(key_tree, &keys->by_name, &from));
+    struct key *key = RB_NFIND(key_tree, &keys->by_name, &from);
     struct message reply = { .type = MSG_KEY_PAGE, .id = request->id };
     struct buffer page = { 0 };
 
@@ -445,7 +381,7 @@ tpier_status keys_list(struct keys *keys, struct peer *peer, const struct messag
 
 int64_t keys_next_deadline(struct keys *keys)
 {
-    const struct key_waiter *waiter = RB_MIN(deadline_tree, &keys->by_deadline);
+    const struct key_waiter *waiter = key_waiters_first_to_expire(&keys->waiters);
     const struct key *key = RB_MIN(expiry_tree, &keys->by_expiry);
     const int64_t own = MIN(waiter ? waiter->deadline : NEVER, key ? key->expires_at : NEVER);
     const int64_t listener = key_changes_next_deadline(&keys->changes);
@@ -453,28 +389,32 @@ int64_t keys_next_deadline(struct keys *keys)
     return MIN(own, listener);
 }
 
+static void time_out(struct keys *keys, struct key_waiter *waiter)
+{
+    const struct key *key =
+        RB_FIND(key_tree, &keys->by_name, &(struct key){ .name = waiter->name });
+    tpier_status status = not_found(waiter->name, key, waiter->newer_than);
+
+    peer_send_status(waiter->pending.peer, waiter->pending.id,
+                     error_prefix(status, "the wait timed out"));
+    key_waiter_free(waiter);
+}
+
 bool keys_expire(struct keys *keys, int64_t now)
 {
     struct key_waiter *waiter;
-    struct key_waiter *next;
     struct key *key;
-    struct key *next_key;
+    struct key *next;
     const uint64_t expired = keys->expired;
 
-    RB_FOREACH_SAFE(key, expiry_tree, &keys->by_expiry, next_key) {
+    RB_FOREACH_SAFE(key, expiry_tree, &keys->by_expiry, next) {
         if (key->expires_at > now)
             break;
         keys->expired++;
         key_remove(keys, key);
     }
-    RB_FOREACH_SAFE(waiter, deadline_tree, &keys->by_deadline, next) {
-        if (waiter->deadline > now)
-            break;
-        tpier_status status = not_found(waiter->key->name, waiter->key, waiter->newer_than);
-        peer_send_status(waiter->pending.peer, waiter->pending.id,
-                         error_prefix(status, "the wait timed out"));
-        waiter_free(&waiter->pending);
-    }
+    while ((waiter = key_waiters_first_to_expire(&keys->waiters)) && waiter->deadline <= now)
+        time_out(keys, waiter);
     key_changes_expire(&keys->changes, now);
     return keys->expired != expired;
 }

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "daemon/key_changes.h"
+#include "daemon/key_waiters.h"
 #include "daemon/stored_record.h"
 
-/* It exists while it has a record or a waiter. */
 struct key {
     RB_ENTRY(key) link;
     struct span name;
@@ -18,17 +18,16 @@ struct key {
     RB_ENTRY(key) by_expiry; /* unless that is NEVER */
     LIST_ENTRY(key) in_size_class;
     LIST_ENTRY(key) by_owner; /* if its record is ephemeral */
-    TAILQ_HEAD(, key_waiter) waiters;
 };
 
 /* All zeros is an empty table. */
 struct keys {
     RB_HEAD(key_tree, key) by_name;
-    RB_HEAD(deadline_tree, key_waiter) by_deadline;
     RB_HEAD(expiry_tree, key) by_expiry;
+    struct key_waiters waiters;
     struct key_changes changes;
     LIST_HEAD(, key) by_size[64]; /* in powers of two of their blocks' bytes, largest first */
-    uint64_t count;               /* that have a record */
+    uint64_t count;
     uint64_t last_version;
     struct journal *journal; /* or NULL */
     uint64_t evicted;
@@ -40,8 +39,7 @@ void keys_deinit(struct keys *keys);
 
 MUST_USE tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message *request,
                                int64_t now);
-MUST_USE tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request,
-                               int64_t now);
+MUST_USE tpier_status keys_get(struct keys *keys, struct peer *peer, const struct message *request);
 MUST_USE tpier_status keys_delete(struct keys *keys, struct peer *peer,
                                   const struct message *request);
 MUST_USE tpier_status keys_list(struct keys *keys, struct peer *peer, const struct message *request,
@@ -66,8 +64,8 @@ int64_t keys_next_deadline(struct keys *keys);
 /* Ends the keys and the waits whose time has come. True if a key was among them. */
 bool keys_expire(struct keys *keys, int64_t now);
 
-/* Iterates over the keys that have a record, in order. NULL starts, and ends. */
+/* Iterates over the keys in order. NULL starts, and ends. */
 struct key *keys_next(struct keys *keys, struct key *previous);
 
-/* The first of those whose name sorts after `name`, or NULL. */
+/* The first whose name sorts after `name`, or NULL. */
 struct key *keys_after(struct keys *keys, struct span name);

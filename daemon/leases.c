@@ -24,11 +24,27 @@ void lease_set_pins(struct lease *lease, struct block **pins, uint32_t n_pins)
     lease->n_pins = n_pins;
 }
 
+void leases_orphan(struct leases *leases, uint32_t slot)
+{
+    struct lease *lease = leases_at(leases, slot);
+
+    if (!lease->sender)
+        return;
+    if (lease->older)
+        leases_at(leases, lease->older - 1)->newer = lease->newer;
+    if (lease->newer)
+        leases_at(leases, lease->newer - 1)->older = lease->older;
+    else
+        lease->sender->newest_lease = lease->older;
+    lease->sender = NULL;
+}
+
 /* A block that has other uses lives on as an ordinary one. */
 static void vacate(struct leases *leases, uint32_t slot)
 {
     struct lease *lease = leases_at(leases, slot);
 
+    leases_orphan(leases, slot);
     lease->block->ring = NULL;
     lease_set_pins(lease, NULL, 0);
     unlend(lease->block);
@@ -71,9 +87,8 @@ static tpier_status add_vacant_slot(struct leases *leases, struct ring_file *fil
     return TPIER_OK;
 }
 
-tpier_status leases_add(struct leases *leases, struct ring_file *file,
-                        const struct channel_end *sender, struct block *block, uint32_t *slot,
-                        uint32_t *number)
+tpier_status leases_add(struct leases *leases, struct ring_file *file, struct channel_end *sender,
+                        struct block *block, uint32_t *slot, uint32_t *number)
 {
     struct memory *memory = file->host->pool.memory;
     tpier_status status = leases->first_vacant ? TPIER_OK : add_vacant_slot(leases, file);
@@ -87,7 +102,12 @@ tpier_status leases_add(struct leases *leases, struct ring_file *file,
     struct lease *lease = leases_at(leases, *slot);
     leases->first_vacant = lease->next_vacant;
     leases->count++;
-    *lease = (struct lease){ .block = block_ref(block), .sender = sender };
+    *lease = (struct lease){ .block = block_ref(block),
+                             .sender = sender,
+                             .older = sender->newest_lease };
+    if (lease->older)
+        leases_at(leases, lease->older - 1)->newer = *slot + 1;
+    sender->newest_lease = *slot + 1;
     block->lent++;
     block->ring = file->ring;
     block->slot = *slot;

@@ -10,8 +10,10 @@
 struct channel_end;
 
 struct lease {
-    struct block *block;              /* NULL while the slot is vacant */
-    const struct channel_end *sender; /* NULL once it is detached */
+    struct block *block;        /* NULL while the slot is vacant */
+    struct channel_end *sender; /* NULL once it is detached */
+    uint32_t older;             /* its sender's leases form a chain: 1 + a slot, or 0 */
+    uint32_t newer;
     struct block **pins;
     uint32_t n_pins;
     uint32_t next_vacant; /* 1 + a slot, or 0 */
@@ -45,8 +47,11 @@ uint64_t leases_cost_of_slot(const struct leases *leases, const struct ring_file
 
 /* Gives a new block a slot, and takes a reference to it. `*number` identifies this lease. */
 MUST_USE tpier_status leases_add(struct leases *leases, struct ring_file *file,
-                                 const struct channel_end *sender, struct block *block,
-                                 uint32_t *slot, uint32_t *number);
+                                 struct channel_end *sender, struct block *block, uint32_t *slot,
+                                 uint32_t *number);
+
+/* Takes a slot from its sender, if it has one, but leaves it leased. */
+void leases_orphan(struct leases *leases, uint32_t slot);
 
 /* Replaces a lease's pins. Takes the array, and a reference to each of its blocks. */
 void lease_set_pins(struct lease *lease, struct block **pins, uint32_t n_pins);

@@ -2,7 +2,7 @@ daemon_library = static_library(
   'daemon_core',
   'about.c', 'inspection.c',
   'block_request.c', 'channel.c', 'channel_end.c', 'copy_job.c', 'core.c', 'dispatch.c',
-  'exchanges.c',
+  'exchanges.c', 'key_waiters.c',
   'access.c', 'account.c', 'eviction.c', 'holders.c', 'janitor.c', 'key_changes.c',
   'gpu_pool.c', 'gpus.c', 'handle_alloc.c', 'handle_channel.c', 'handle_copy.c', 'heap.c',
   'holds.c', 'host_pool.c', 'keys.c', 'leases.c', 'lifeline.c', 'log.c', 'machine.c', 'memory.c',
