@@ -34,6 +34,26 @@ foreach name, sources : {
   )
 endforeach
 
+# These files again, with a hook that counts their steps. They go before the core's own.
+counted = []
+foreach name : [
+  'channel', 'channel_end', 'core', 'dispatch', 'eviction', 'exchanges', 'heap', 'holds',
+  'inspection', 'key_changes', 'key_waiters', 'keys', 'leases', 'memory', 'peer', 'stored_record',
+]
+  counted += files('../daemon/@0@.c'.format(name))
+endforeach
+test(
+  'growth',
+  executable(
+    'test_growth', 'unit/test_growth.c', 'support/core_rig.c',
+    link_whole: static_library('counted', counted, c_args: '-fsanitize-coverage=trace-pc',
+                               dependencies: copy),
+    dependencies: [runner, daemon_core],
+  ),
+  suite: 'unit',
+  kwargs: tap,
+)
+
 foreach name : ['batch', 'engine', 'geometry', 'heap', 'machine', 'text', 'wire']
   test(
     name,

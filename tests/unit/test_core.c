@@ -159,7 +159,7 @@ START_TEST(waits_end_on_time_and_leave_no_key)
     ck_assert_int_eq(last_message(hasty).failed.status, TPIER_ERR_NOT_FOUND);
     ck_assert_int_eq(last_message(patient).type, 0);
     peer_free(patient);
-    ck_assert(RB_EMPTY(&core.keys.by_name));
+    ck_assert(RB_EMPTY(&core.keys.by_name) && RB_EMPTY(&core.keys.waiters.by_name));
 }
 END_TEST
 

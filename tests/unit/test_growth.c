@@ -1,0 +1,250 @@
+/*
+ * Ten times as much may cost the core ten times the work, and a tree's depth, but no more. Work is
+ * counted in basic blocks, by the compiler's own hook, so it is the same on any machine.
+ */
+#include "tests/support/core_rig.h"
+
+#include <stdio.h>
+
+enum {
+    USUAL = 300,
+    MOST_RATIO = 16, /* 10, and log 3,000 / log 300 is 1.4 */
+};
+
+static _Thread_local uint64_t steps;
+
+void __sanitizer_cov_trace_pc(void); /* NOLINT: the compiler's name */
+void __sanitizer_cov_trace_pc(void)  /* NOLINT */
+{
+    steps++;
+}
+
+static struct peer *crowd[10 * USUAL];
+
+/* Valid until the next call. */
+static struct span name_of(int number)
+{
+    static char text[32];
+
+    snprintf(text, sizeof text, "name/%08d/", number);
+    return span_of_string(text);
+}
+
+static struct message call(struct peer *peer, struct message request, enum message_type expected)
+{
+    say(peer, request);
+
+    const struct message reply = last_message(peer);
+    require(reply.type == expected);
+    return reply;
+}
+
+/* Of a record without tensors or metadata, unless it is given one. */
+static void put(struct peer *peer, struct msg_put request)
+{
+    static const uint8_t empty[8];
+
+    if (!request.record.size)
+        request.record = (struct span){ empty, sizeof empty };
+    call(peer, (struct message){ .type = MSG_PUT, .put = request }, MSG_STORED);
+}
+
+static void gather(int count)
+{
+    for (int i = 0; i < count; i++)
+        crowd[i] = greeted_peer();
+}
+
+static void disperse(int count)
+{
+    for (int i = 0; i < count; i++)
+        peer_free(crowd[i]);
+}
+
+/* Each of the crowd must have had this message since its last. */
+static void expect_all(int count, enum message_type type)
+{
+    for (int i = 0; i < count; i++)
+        require(last_message(crowd[i]).type == type);
+}
+
+/* In falling order, which is the worst for a sorted list; and all before anything periodic. */
+static int64_t timeout_of(int number, int count)
+{
+    return (count - number) * (MILLISECOND / 100);
+}
+
+static void keys_come_and_go(struct peer *peer, int count)
+{
+    for (int i = 0; i < count; i++)
+        put(peer, (struct msg_put){ name_of(i), PUT_EVICTABLE | (i % 3 == 1 ? PUT_EPHEMERAL : 0),
+                                    .ttl = i % 3 == 2 ? timeout_of(i, count) : 0 });
+    for (int i = 0; i < count; i++)
+        call(peer, (struct message){ .type = MSG_LIST, .list.prefix = name_of(i) }, MSG_KEY_PAGE);
+    for (int i = 0; i < count; i += 3)
+        call(peer, (struct message){ .type = MSG_DELETE, .delete.key = name_of(i) }, MSG_DONE);
+    pass(SECOND);
+    say(peer, (struct message){ .type = MSG_CLOSE });
+    require(!core.keys.count);
+}
+
+static void a_record_has_many_tensors_and_entries(struct peer *peer, int count)
+{
+    const struct message alloc = { .type = MSG_ALLOC,
+                                   .alloc.dtype = dtype_word((DLDataType){ DTYPE_UINT, 8, 1 }) };
+    struct buffer record = { 0 };
+
+    record_put_begin(&record, (uint32_t)count, (uint32_t)count);
+    for (int i = 0; i < count; i++) {
+        struct descriptor made;
+
+        require(!descriptor_decode(call(peer, alloc, MSG_TENSOR).tensor.descriptor, &made));
+        record_put_tensor(&record, name_of(count - i), &made.block, &made.view);
+    }
+    for (int i = 0; i < count; i++)
+        record_put_meta(&record, name_of(count - i), span_of_string("value"));
+    put(peer, (struct msg_put){ name_of(0), .record = buffer_span(&record) });
+    gather(1);
+    call(crowd[0], (struct message){ .type = MSG_GET, .get.key = name_of(0) }, MSG_RECORD);
+    call(peer, (struct message){ .type = MSG_CLIENTS, .clients.key = name_of(0) }, MSG_CLIENT_PAGE);
+    disperse(1);
+    buffer_deinit(&record);
+}
+
+static void clients_are_listed(struct peer *peer, int count)
+{
+    struct message list = { .type = MSG_CLIENTS };
+
+    gather(count);
+    do
+        list.clients.from = call(peer, list, MSG_CLIENT_PAGE).client_page.next;
+    while (list.clients.from);
+    disperse(count);
+}
+
+static void each_waits_for_a_later_version(struct peer *peer, int count)
+{
+    gather(count);
+    for (int i = 0; i < count; i++)
+        say(crowd[i], (struct message){ .type = MSG_GET, .get = { name_of(0), (uint64_t)i, -1 } });
+    for (int i = 0; i < count; i++) {
+        require(last_message(crowd[i]).type == 0);
+        put(peer, (struct msg_put){ name_of(0) });
+        require(last_message(crowd[i]).record.version == (uint64_t)i + 1);
+    }
+}
+
+static void absent_keys_are_awaited_during_listings(struct peer *peer, int count)
+{
+    gather(count);
+    for (int i = 0; i < count; i++) {
+        say(crowd[i],
+            (struct message){ .type = MSG_GET, .get = { name_of(i), 0, timeout_of(i, count) } });
+        call(peer, (struct message){ .type = MSG_LIST }, MSG_KEY_PAGE);
+    }
+    pass(SECOND);
+    expect_all(count, MSG_FAILED);
+    for (int i = 0; i < count; i++)
+        say(crowd[i], (struct message){ .type = MSG_GET, .get = { name_of(i), 0, -1 } });
+    disperse(count);
+}
+
+static void each_follows_a_prefix(struct peer *peer, int count)
+{
+    struct message follow = { .type = MSG_CHANGES };
+
+    follow.changes.epoch = call(peer, follow, MSG_CHANGE_PAGE).change_page.epoch;
+    gather(count);
+    for (int i = 0; i < count; i++) {
+        follow.changes.prefix = name_of(i);
+        follow.changes.timeout = timeout_of(i, count);
+        say(crowd[i], follow);
+    }
+    for (int i = 0; i < count; i++) {
+        require(last_message(crowd[i]).type == 0);
+        put(peer, (struct msg_put){ name_of(i) });
+        require(last_message(crowd[i]).change_page.entries.size);
+    }
+}
+
+/* Each of a new crowd publishes a request on one channel, and waits for the reply. */
+static void make_requests(int count)
+{
+    const struct span name = span_of_string("requests");
+    struct ring_writer writer = { .capacity = ARRAY_SIZE(crowd) };
+
+    gather(count);
+    for (int i = 0; i < count; i++) {
+        struct message await = { .type = MSG_AWAIT_REPLY,
+                                 .await_reply = { .end = 1, .timeout = timeout_of(i, count) } };
+
+        call(crowd[i],
+             (struct message){ .type = MSG_OPEN_SENDER,
+                               .open_sender = { 1, name, writer.capacity } },
+             MSG_OPENED);
+
+        const struct msg_leased leased =
+            call(crowd[i], (struct message){ .type = MSG_LEASE, .lease = { .end = 1, .size = 1 } },
+                 MSG_LEASED)
+                .leased;
+        struct ring *ring = channels_find(&core.channels, name)->file.ring;
+        require(ring_slot_take(ring, leased.slot, leased.lease) == RING_SLOT_FREE);
+        ring_slot_describe(ring, leased.slot, name, 0, true, true);
+        require(ring_publish(ring, &writer, &leased.slot, 1, &await.await_reply.position) ==
+                RING_DONE);
+        await.await_reply.slot = leased.slot;
+        say(crowd[i], await);
+        require(crowd[i]->n_pending == 1);
+    }
+}
+
+static void requests_time_out(struct peer *peer, int count)
+{
+    (void)peer;
+    make_requests(count);
+    pass(timeout_of(0, count));
+    expect_all(count, MSG_FAILED);
+}
+
+static void requesters_die(struct peer *peer, int count)
+{
+    (void)peer;
+    make_requests(count);
+    disperse(count);
+}
+
+static void (*const workloads[])(struct peer *peer, int count) = {
+    keys_come_and_go,
+    a_record_has_many_tensors_and_entries,
+    clients_are_listed,
+    each_waits_for_a_later_version,
+    absent_keys_are_awaited_during_listings,
+    each_follows_a_prefix,
+    requests_time_out,
+    requesters_die,
+};
+
+static uint64_t count_steps(int workload, int count)
+{
+    start_core(64 * MIB, 0);
+    steps = 0;
+    workloads[workload](greeted_peer(), count);
+    stop_core();
+    return steps;
+}
+
+START_TEST(work_grows_linearly)
+{
+    const uint64_t usual = count_steps(_i, USUAL);
+    const uint64_t tenfold = count_steps(_i, 10 * USUAL);
+
+    ck_assert_uint_gt(usual, USUAL);
+    ck_assert_msg(tenfold < MOST_RATIO * usual, "ten times as much took %.1f times the steps",
+                  (double)tenfold / (double)usual);
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, work_grows_linearly, 0, ARRAY_SIZE(workloads));
+}
