@@ -193,15 +193,19 @@ void process_remove_end(struct end *end)
     pthread_mutex_unlock(&connections_lock);
 }
 
-/* An end that is open has a reference, which cannot go while its lock is held. */
-static struct end *ref_open_end(tpier_connection *connection)
+/*
+ * The next after `previous`, or with NULL the first. An end that is open has a reference, which
+ * cannot go while its lock is held.
+ */
+static struct end *ref_open_end(tpier_connection *connection, const struct end *previous)
 {
     struct end *end;
     bool is_open = false;
 
     pthread_mutex_lock(&connections_lock);
     connection->refuses_ends = true;
-    LIST_FOREACH(end, &connection->ends, link) {
+    for (end = previous ? LIST_NEXT(previous, link) : LIST_FIRST(&connection->ends); end;
+         end = LIST_NEXT(end, link)) {
         pthread_mutex_lock(&end->lock);
         is_open = !end->is_closed;
         if (is_open)
@@ -216,8 +220,11 @@ static struct end *ref_open_end(tpier_connection *connection)
 
 void process_close_ends(tpier_connection *connection)
 {
-    for (struct end *end; (end = ref_open_end(connection)); end_unref(end))
+    for (struct end *end = ref_open_end(connection, NULL), *next; end; end = next) {
         end_close(end, NULL);
+        next = ref_open_end(connection, end);
+        end_unref(end);
+    }
 }
 
 static struct block *find_borrowed(tpier_connection *connection, const struct location *location,

@@ -6,6 +6,10 @@
 
 #include <stdlib.h>
 
+enum {
+    FEW_TENSORS = 32 /* which are sought one by one */
+};
+
 void record_builder_init(struct record_builder *builder, void *memory, size_t n_tensors,
                          size_t n_meta)
 {
@@ -218,11 +222,15 @@ tpier_status record_take_reply(tpier_connection *connection, const struct messag
 
 void tpier_record_release(tpier_record *record)
 {
-    if (record && record->info.is_request)
+    if (!record)
+        return;
+    if (record->info.is_request)
         request_decline(record->loan);
-    for (size_t i = 0; record && i < record->info.n_tensors; i++)
+    if (record->info.n_tensors > FEW_TENSORS)
+        free(atomic_exchange(&record->by_name, NULL));
+    for (size_t i = 0; i < record->info.n_tensors; i++)
         tpier_tensor_release(record->info.tensors[i].tensor);
-    if (record && record->loan)
+    if (record->loan)
         loan_unref(record->loan);
     else
         free(record);
@@ -233,9 +241,44 @@ const tpier_record_info *tpier_record_describe(const tpier_record *record)
     return record ? &record->info : NULL;
 }
 
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp((*(const tpier_named_tensor *const *)a)->name,
+                  (*(const tpier_named_tensor *const *)b)->name);
+}
+
+/* NULL for want of memory. Of threads that race to sort them, the first to finish wins. */
+static const tpier_named_tensor **sorted_by_name(tpier_record *record)
+{
+    const size_t count = record->info.n_tensors;
+    const tpier_named_tensor **known = record->by_name;
+    const tpier_named_tensor **sorted = known ? NULL : calloc(count, sizeof(void *));
+
+    if (!sorted)
+        return known;
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = &record->info.tensors[i];
+    qsort(sorted, count, sizeof(void *), compare_names);
+    if (atomic_compare_exchange_strong(&record->by_name, &known, sorted))
+        return sorted;
+    free(sorted);
+    return known;
+}
+
 tpier_tensor *tpier_record_find(const tpier_record *record, const char *name)
 {
-    for (size_t i = 0; record && name && i < record->info.n_tensors; i++)
+    const size_t count = record && name ? record->info.n_tensors : 0;
+    const tpier_named_tensor **sorted =
+        count > FEW_TENSORS ? sorted_by_name((tpier_record *)record) : NULL;
+
+    if (sorted) {
+        const tpier_named_tensor *wanted = &(tpier_named_tensor){ .name = name };
+        const tpier_named_tensor **found =
+            bsearch(&wanted, sorted, count, sizeof(void *), compare_names);
+
+        return found ? (*found)->tensor : NULL;
+    }
+    for (size_t i = 0; i < count; i++)
         if (strcmp(record->info.tensors[i].name, name) == 0)
             return record->info.tensors[i].tensor;
     return NULL;
