@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -102,17 +103,48 @@ void daemon_stop(struct daemon *daemon)
     nftw(daemon->directory, remove_entry, 2, FTW_DEPTH | FTW_PHYS);
 }
 
+tpier_connection *connect_like(const tpier_connection *other)
+{
+    tpier_connection *connection = NULL;
+
+    must(tpier_connection_open(
+        TPIER_OPTIONS(tpier_connection_options, .socket = tpier_connection_socket(other)),
+        &connection));
+    return connection;
+}
+
+void raise_descriptor_limit(void)
+{
+    struct rlimit limit = { 0 };
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+}
+
+static double status_mib(pid_t pid, const char *field)
+{
+    char line[256];
+
+    snprintf(line, sizeof line, "/proc/%d/status", pid);
+
+    FILE *file = fopen(line, "re");
+    while (file && fgets(line, sizeof line, file)) {
+        if (strncmp(line, field, strlen(field)) == 0) {
+            fclose(file);
+            return strtod(line + strlen(field), NULL) * KIB / MIB;
+        }
+    }
+    errx(EXIT_FAILURE, "cannot read %s of process %d", field, pid);
+}
+
 double resident_mib(pid_t pid)
 {
-    char text[128] = "";
+    return status_mib(pid, "VmRSS:");
+}
 
-    snprintf(text, sizeof text, "/proc/%d/statm", pid);
-
-    FILE *file = fopen(text, "r");
-    if (!file || !fgets(text, sizeof text, file))
-        exit(EXIT_FAILURE);
-    fclose(file);
-    return strtod(strchr(text, ' '), NULL) * (double)sysconf(_SC_PAGESIZE) / MIB;
+double peak_resident_mib(pid_t pid)
+{
+    return status_mib(pid, "VmHWM:");
 }
 
 void run_on_cpu(pid_t thread, int index)

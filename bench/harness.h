@@ -24,7 +24,13 @@ struct daemon daemon_start(void);
 struct daemon daemon_start_managed(const char *option);
 void daemon_stop(struct daemon *daemon);
 
+/* Another connection to the same daemon. */
+tpier_connection *connect_like(const tpier_connection *other);
+
+void raise_descriptor_limit(void);
+
 double resident_mib(pid_t pid);
+double peak_resident_mib(pid_t pid);
 
 /* Confines a thread (0 for this one) to the `index`th of the CPUs that the run began with. */
 enum {
@@ -62,3 +68,4 @@ void bench_batches(void);
 void bench_idle(void);
 void bench_scale(void);
 void bench_restart(void);
+void bench_growth(void);

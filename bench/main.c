@@ -8,8 +8,9 @@ static const struct {
     const char *name;
     void (*run)(void);
 } benchmarks[] = {
-    { "get", bench_get },   { "publish", bench_publish }, { "batches", bench_batches },
-    { "idle", bench_idle }, { "scale", bench_scale },     { "restart", bench_restart },
+    { "get", bench_get },       { "publish", bench_publish }, { "batches", bench_batches },
+    { "idle", bench_idle },     { "scale", bench_scale },     { "restart", bench_restart },
+    { "growth", bench_growth },
 };
 
 static bool run_named(const char *name)
@@ -30,7 +31,8 @@ int main(int argc, char **argv)
         benchmarks[i].run();
     for (int i = 1; i < argc; i++) {
         if (!run_named(argv[i])) {
-            fputs("Usage: bench [get | publish | batches | idle | scale | restart]...\n", stderr);
+            fputs("Usage: bench [get | publish | batches | idle | scale | restart | growth]...\n",
+                  stderr);
             return 2;
         }
     }

@@ -6,8 +6,9 @@ bench_args = [
 executable(
   'bench',
   'batches.c', 'get.c', 'harness.c', 'idle.c', 'main.c', 'publish.c', 'restart.c', 'scale.c',
+  'growth/clients.c', 'growth/measure.c', 'growth/records.c', 'growth/waiters.c',
   c_args: bench_args,
-  dependencies: [tpier_static, util],
+  dependencies: [tpier_static, proto],
 )
 
 if have_cuda

@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -69,16 +68,6 @@ static void be_refused(void *context)
         exit(EXIT_FAILURE);
 }
 
-static tpier_connection *connect_like(const tpier_connection *other)
-{
-    tpier_connection *connection = NULL;
-
-    must(tpier_connection_open(
-        TPIER_OPTIONS(tpier_connection_options, .socket = tpier_connection_socket(other)),
-        &connection));
-    return connection;
-}
-
 static void come_and_go(void *context)
 {
     const struct user *user = context;
@@ -88,11 +77,9 @@ static void come_and_go(void *context)
 
 static void connect_crowd(tpier_connection *inherited)
 {
-    struct rlimit limit = { 0 };
     tpier_record *held;
 
-    getrlimit(RLIMIT_NOFILE, &limit);
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+    raise_descriptor_limit();
     for (int i = 0; i < CLIENTS; i++)
         must(tpier_key_get(connect_like(inherited), key_of((long)i * (KEYS / CLIENTS)).text, NULL,
                            &held));
