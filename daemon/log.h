@@ -1,4 +1,4 @@
-/* Lines on standard error, with their priority if that is systemd's journal. */
+/* Lines on standard error, with their priority if that is systemd's journal. None is waited for. */
 #pragma once
 
 #include "util/macros.h"

@@ -99,9 +99,11 @@ class Cli:
 class Daemon:
     """A daemon in the foreground, which must end with status 0 when the block does."""
 
-    def __init__(self, path, environment, *words):
+    def __init__(self, path, environment, *words, **options):
         self.path = path
-        self.process = subprocess.Popen([TPIERD, "--socket", path, *words], env=environment)
+        self.process = subprocess.Popen(
+            [TPIERD, "--socket", path, *words], env=environment, **options
+        )
 
     def __enter__(self):
         try:

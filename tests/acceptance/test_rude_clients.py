@@ -1,6 +1,7 @@
 """Whatever one client does, the others are served. `./dev bench rude` measures how quickly."""
 
 import contextlib
+import fcntl
 import os
 import resource
 import signal
@@ -183,6 +184,25 @@ def test_the_silent_give_way_and_are_told_why(daemon, polite):
             daemon.connect()
         assert refusal.value.status == LIMIT
         assert_served(polite)
+
+
+def test_a_log_that_nobody_reads_holds_nobody_up(runtime_dir, environment):
+    def be_cut_off():
+        with connect_silently(str(path)) as connection:
+            connection.settimeout(PATIENCE_S)
+            connection.sendall(bytes(16))
+            assert b"must be HELLO" in connection.recv(4096)
+
+    path = runtime_dir / "socket"
+    reading, writing = os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 1)
+    os.write(writing, bytes(fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ)))
+    with open(reading, "rb", 0) as log, Daemon(path, environment, stderr=writing):
+        os.close(writing)
+        be_cut_off()
+        assert not any(log.read(MIB))
+        be_cut_off()
+        assert log.read(MIB).startswith(b"tpierd: lines lost while the log was not being read: 2\n")
 
 
 def test_a_storm_does_not_fill_the_log(daemon, polite):
