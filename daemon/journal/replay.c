@@ -58,7 +58,7 @@ static tpier_status read_changes(struct journal *journal, struct journal_reader 
     }
 
     /* The lost entries cannot have given out as many versions as they had bytes. */
-    keys->last_version += reader->damaged_bytes;
+    keys->last_version += MIN(reader->damaged_bytes, UINT64_MAX - keys->last_version);
     return changes->failed ? error_no_memory() : TPIER_OK;
 }
 

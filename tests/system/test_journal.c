@@ -1,4 +1,5 @@
 /* The journal: its size, its formats, and damage to it. */
+#include "daemon/journal/format.h"
 #include "tests/support/golden_journal.h"
 #include "tests/support/manager.h"
 #include "util/system.h"
@@ -102,6 +103,36 @@ START_TEST(a_key_whose_memory_is_anothers_does_not_return)
     assert_key(connection, "new", 2);
     assert_absent(connection, "old");
     assert_contains(managed_log(), "key 'old' is lost");
+    tpier_connection_release(connection);
+}
+END_TEST
+
+/* Skipping the versions that a damaged entry may have given out is the other way to wrap. */
+START_TEST(versions_run_out_and_never_wrap)
+{
+    tpier_connection *connection = connect_managed("");
+    struct buffer header = { 0 };
+
+    put_filled(connection, "damaged", 100, 1, NULL);
+
+    const off_t end_of_entry = journal_size();
+    put_filled(connection, "kept", 100, 2, NULL);
+    managed_kill(SIGKILL);
+    journal_header_put(&header, &(struct journal_header){ .last_version = UINT64_MAX - 1 });
+    overwrite_journal(0, header.data, header.size);
+    buffer_deinit(&header);
+    if (_i)
+        overwrite_journal(end_of_entry - 20, "\xaa\x55", 2);
+    tpier_connection_release(connection);
+
+    connection = connect_to_daemon();
+    tpier_tensor *tensor = filled(connection, 1, 3);
+    if (!_i)
+        ck_assert_uint_eq(put(connection, "last", tensor), UINT64_MAX);
+    assert_fails(try_put(connection, "kept", tensor, NULL, NULL), TPIER_ERR_LIMIT,
+                 "limit of 18446744073709551615 versions");
+    assert_key(connection, "kept", 2);
+    tpier_tensor_release(tensor);
     tpier_connection_release(connection);
 }
 END_TEST
@@ -219,6 +250,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, the_journal_stays_bounded);
     tcase_add_loop_test(tests, damage_is_named_and_costs_only_its_entry, 0, 3);
     tcase_add_test(tests, a_key_whose_memory_is_anothers_does_not_return);
+    tcase_add_loop_test(tests, versions_run_out_and_never_wrap, 0, 2);
     tcase_add_loop_test(tests, an_entry_cut_short_is_no_damage, 0, 2);
     tcase_add_test(tests, a_damaged_header_starts_afresh);
     tcase_add_test(tests, a_later_format_is_refused_and_kept);
