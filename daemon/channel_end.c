@@ -216,9 +216,8 @@ tpier_status ends_open_anchor(struct peer *peer, struct channels *channels,
     struct channel *channel;
     int socket = -1;
 
-    if (peer->peers->count >= LIMIT_CLIENTS)
-        return error_set(TPIER_ERR_LIMIT, "an anchor counts towards the limit of %d clients",
-                         LIMIT_CLIENTS);
+    if (peer->peers->count >= peer->peers->limit)
+        return error_prefix(peers_say_full(peer->peers), "an anchor counts as a client");
 
     tpier_status status = check_name(name)
                               ?: peer_open_account(peer)

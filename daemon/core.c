@@ -44,7 +44,7 @@ tpier_status core_init(struct core *core, const struct core_config *config, int6
         .channels.host = &core->host,
     };
     workers_init(&core->memory.workers, config->wake, config->context);
-    peers_init(&core->peers, &core->memory, &core->keys);
+    peers_init(&core->peers, &core->memory, &core->keys, config->max_clients ?: LIMIT_CLIENTS);
     gpus_init(&core->gpus, &core->memory, &config->device_limits);
 
     if (getentropy(&core->instance, sizeof core->instance) < 0)

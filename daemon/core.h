@@ -14,6 +14,7 @@ struct core_config {
     uint64_t pinned_limit; /* 0 for a quarter of the host's */
     struct gpu_limits device_limits;
     uint64_t client_limit; /* for each process; 0 for none */
+    unsigned max_clients;  /* 0 for the most */
     unsigned copy_threads;
     uint64_t store_room;         /* how many descriptors the service manager keeps */
     void (*wake)(void *context); /* from any thread: asks for a call of core_collect_jobs() */

@@ -15,10 +15,39 @@
 #define TOTAL_BUDGET (512 * MIB)
 #define STALLED_AFTER (2 * SECOND)
 
-void peers_init(struct peers *peers, struct memory *memory, struct keys *keys)
+void peers_init(struct peers *peers, struct memory *memory, struct keys *keys, unsigned limit)
 {
-    *peers = (struct peers){ .memory = memory, .keys = keys };
+    *peers = (struct peers){ .memory = memory, .keys = keys, .limit = limit };
     TAILQ_INIT(&peers->dirty);
+}
+
+/* Boyer and Moore's vote: if one process has most of the peers, this is one of those. */
+static const struct peer *likely_hoarder(const struct peers *peers)
+{
+    const struct peer *leader = NULL;
+    const struct peer *peer;
+    int lead = 0;
+
+    LIST_FOREACH(peer, &peers->all, link) {
+        if (!lead)
+            leader = peer;
+        lead += peer->pid == leader->pid ? 1 : -1;
+    }
+    return leader;
+}
+
+tpier_status peers_say_full(const struct peers *peers)
+{
+    const struct peer *hoarder = likely_hoarder(peers);
+    const struct peer *peer;
+    unsigned hoarded = 0;
+
+    LIST_FOREACH(peer, &peers->all, link)
+        hoarded += peer->pid && peer->pid == hoarder->pid;
+    if (hoarded > peers->count / 2)
+        return error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of %u clients; pid %d has %u",
+                         peers->limit, hoarder->pid, hoarded);
+    return error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of %u clients", peers->limit);
 }
 
 static void mark_clean(struct peer *peer)

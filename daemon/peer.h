@@ -72,12 +72,16 @@ struct peers {
     TAILQ_HEAD(, peer) dirty;
     struct holds abandoned; /* for forked children whose end nobody will hear of */
     unsigned count;
+    unsigned limit; /* which only forked children may pass */
     uint64_t last_id;
     unsigned n_ready;
     size_t buffered;
 };
 
-void peers_init(struct peers *peers, struct memory *memory, struct keys *keys);
+void peers_init(struct peers *peers, struct memory *memory, struct keys *keys, unsigned limit);
+
+/* The error for one client too many. It names any process that has most of the connections. */
+tpier_status peers_say_full(const struct peers *peers);
 
 /* Takes the next peer that the transport has something to do for, or gives NULL. */
 struct peer *peers_next_dirty(struct peers *peers);

@@ -87,10 +87,9 @@ static tpier_status vet(struct server *server, int socket, struct ucred *client,
 
     if (status)
         return status;
-    if (server->core.peers.count >= server->config->max_clients &&
+    if (server->core.peers.count >= server->core.peers.limit &&
         !links_drop_stranger(&server->links))
-        return error_set(TPIER_ERR_LIMIT, "the daemon is at its limit of %u clients",
-                         server->config->max_clients);
+        return peers_say_full(&server->core.peers);
     return TPIER_OK;
 }
 

@@ -8,7 +8,6 @@
 struct server_config {
     struct core_config core; /* the server sets its `wake` */
     struct guests guests;
-    unsigned max_clients;
     int64_t exit_when_unused; /* for this long; negative for never */
 };
 
