@@ -36,11 +36,26 @@ static size_t decode(const uint8_t *bytes, size_t size, uint32_t *character)
     return *character < least_for_length[length] || *character > 0x10ffff || surrogate ? 0 : length;
 }
 
+/* Whether all eight are ASCII, and none is NUL: only a NUL borrows when one is taken from each. */
+static bool is_plain_word(const char *text)
+{
+    const uint64_t ones = UINT64_MAX / 0xff;
+    uint64_t word;
+
+    memcpy(&word, text, sizeof word);
+    return !((word | (word - ones)) & (ones << 7));
+}
+
 size_t text_valid_prefix(const char *text, size_t size)
 {
     size_t done = 0;
 
     while (done < size) {
+        if (size - done >= sizeof(uint64_t) && is_plain_word(text + done)) {
+            done += sizeof(uint64_t);
+            continue;
+        }
+
         uint32_t character;
         size_t length = decode((const uint8_t *)text + done, size - done, &character);
 

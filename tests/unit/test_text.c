@@ -19,6 +19,21 @@ START_TEST(only_well_formed_utf8_is_valid)
 }
 END_TEST
 
+START_TEST(a_bad_byte_is_found_wherever_it_lies_in_ascii)
+{
+    for (size_t place = 0; place < 24; place++) {
+        for (int byte = 0; byte < 256; byte++) {
+            char text[24];
+
+            memset(text, place % 2 ? 1 : 0x7f, sizeof text);
+            text[place] = (char)byte;
+            require(text_valid_prefix(text, sizeof text) ==
+                    (byte && byte < 0x80 ? sizeof text : place));
+        }
+    }
+}
+END_TEST
+
 START_TEST(labels)
 {
     static const char hostile[] = "\x1b[31m\n\xc2\x9b\xff\xc3\xa9";
@@ -74,6 +89,7 @@ END_TEST
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, only_well_formed_utf8_is_valid);
+    tcase_add_test(tests, a_bad_byte_is_found_wherever_it_lies_in_ascii);
     tcase_add_test(tests, labels);
     tcase_add_test(tests, sizes_as_people_type_them);
     tcase_add_test(tests, messages_gain_context_and_stay_utf8);
