@@ -222,8 +222,9 @@ tpier_status handle_delete_channel(struct core *core, struct peer *peer,
     struct channel *channel = channels_find(&core->channels, name);
 
     if (!channel)
-        return error_set(TPIER_ERR_NOT_FOUND, "there is no channel %s",
-                         label_quote(name.data, name.size).text);
+        return name_check("channel name", name)
+                   ?: error_set(TPIER_ERR_NOT_FOUND, "there is no channel %s",
+                                label_quote(name.data, name.size).text);
     channel_delete(channel);
     peer_send_status(peer, request->id, TPIER_OK);
     return TPIER_OK;

@@ -194,7 +194,11 @@ tpier_status inspect_channels(struct core *core, struct peer *peer, const struct
     struct page page = { 0 };
     const struct span from =
         span_compare(asked->after, asked->prefix) > 0 ? asked->after : asked->prefix;
+    tpier_status status =
+        name_check("channel name", asked->prefix) ?: name_check("channel name", asked->after);
 
+    if (status)
+        return status;
     for (struct channel *channel = channels_from(&core->channels, from);
          channel && span_starts_with(channel->name, asked->prefix);
          channel = channels_next(channel)) {

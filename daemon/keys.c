@@ -214,6 +214,13 @@ tpier_status keys_put(struct keys *keys, struct peer *peer, const struct message
     struct stored_record *record;
     struct key *key;
 
+    /* Only a journal that was tampered with gets this far. Versions must never fall. */
+    if (keys->last_version == UINT64_MAX)
+        return error_set(TPIER_ERR_LIMIT,
+                         "the daemon is at its limit of %" PRIu64 " versions; stopping it drops "
+                         "the keys and begins them anew",
+                         UINT64_MAX);
+
     /* Making room may evict this very key, so it comes first. */
     tpier_status status = peer_open_account(peer) ?: account_make_room(peer->account, 0);
     if (!status)
@@ -356,7 +363,10 @@ tpier_status keys_list(struct keys *keys, struct peer *peer, const struct messag
     struct key *key = RB_NFIND(key_tree, &keys->by_name, &from);
     struct message reply = { .type = MSG_KEY_PAGE, .id = request->id };
     struct buffer page = { 0 };
+    tpier_status status = name_check("key", list->prefix) ?: name_check("key", list->after);
 
+    if (status)
+        return status;
     if (key && span_compare(key->name, list->after) == 0)
         key = keys_next(keys, key);
     for (; key && span_starts_with(key->name, list->prefix); key = keys_next(keys, key)) {
@@ -371,7 +381,7 @@ tpier_status keys_list(struct keys *keys, struct peer *peer, const struct messag
                                                   record->n_tensors, record->bytes, ttl });
     }
 
-    tpier_status status = page.failed ? error_no_memory() : TPIER_OK;
+    status = page.failed ? error_no_memory() : TPIER_OK;
     reply.key_page.entries = buffer_span(&page);
     if (!status)
         peer_send(peer, &reply, -1);

@@ -8,6 +8,7 @@ enum {
     LIMIT_COPY_PAIRS = 262144,
     LIMIT_METADATA_BYTES = 16 << 20,
     LIMIT_FRAME_BYTES = 64 << 20,
+    LIMIT_RECORD_BYTES = LIMIT_FRAME_BYTES - 2048, /* so that it fits a frame, beside any key */
     LIMIT_CLIENTS = 4096,
     LIMIT_PENDING_REQUESTS = 1024, /* per connection */
     LIMIT_CONNECTION_ENDS = 4096,

@@ -5,11 +5,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum {
-    LEAST_TENSOR_BYTES = 52, /* an empty name and a descriptor of rank 0 */
-    LEAST_META_BYTES = 8,
-};
-
 static tpier_status malformed(const char *what)
 {
     return error_set(TPIER_ERR_PROTOCOL, "malformed %s: its length does not match its contents",
@@ -127,6 +122,16 @@ tpier_status record_check_counts(uint64_t n_tensors, uint64_t n_meta)
     return TPIER_OK;
 }
 
+tpier_status record_check_size(uint64_t encoded_size)
+{
+    if (encoded_size > LIMIT_RECORD_BYTES)
+        return error_set(TPIER_ERR_LIMIT,
+                         "%" PRIu64 " bytes of names, shapes and metadata pass the limit of %d "
+                         "bytes in a record, which must fit a frame of %s",
+                         encoded_size, LIMIT_RECORD_BYTES, label_bytes(LIMIT_FRAME_BYTES).text);
+    return TPIER_OK;
+}
+
 tpier_status record_check_meta(struct span key, struct span value, uint64_t *total)
 {
     tpier_status status = name_check("metadata key", key);
@@ -162,13 +167,14 @@ tpier_status record_read_begin(struct record_reader *reader, struct span bytes)
     reader->n_tensors = reader_u32(&reader->in);
     reader->n_meta = reader_u32(&reader->in);
 
-    tpier_status status = record_check_counts(reader->n_tensors, reader->n_meta);
+    tpier_status status =
+        record_check_counts(reader->n_tensors, reader->n_meta) ?: record_check_size(bytes.size);
     if (status)
         return status;
 
     /* Callers allocate by these counts, so a short record must not claim large ones. */
-    size_t least =
-        (size_t)reader->n_tensors * LEAST_TENSOR_BYTES + (size_t)reader->n_meta * LEAST_META_BYTES;
+    size_t least = (size_t)reader->n_tensors * RECORD_TENSOR_BYTES +
+                   (size_t)reader->n_meta * RECORD_META_BYTES;
     return reader->in.failed || least > reader->in.rest.size ? malformed("record") : TPIER_OK;
 }
 

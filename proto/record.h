@@ -43,6 +43,16 @@ void record_put_meta(struct buffer *out, struct span key, struct span value);
 
 MUST_USE tpier_status record_check_counts(uint64_t n_tensors, uint64_t n_meta);
 
+/* The bytes of an encoding are these, and those of each tensor and of each metadata entry. */
+enum {
+    RECORD_HEAD_BYTES = 8,
+    RECORD_TENSOR_BYTES = 52, /* besides its name and its dimensions */
+    RECORD_DIMENSION_BYTES = 16,
+    RECORD_META_BYTES = 8, /* besides its key and its value */
+};
+
+MUST_USE tpier_status record_check_size(uint64_t encoded_size);
+
 /* Checks one metadata entry, and adds its size to `*total`, which has a limit. */
 MUST_USE tpier_status record_check_meta(struct span key, struct span value, uint64_t *total);
 

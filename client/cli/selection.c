@@ -113,3 +113,14 @@ bool selection_fetch(const struct selection *selection, tpier_connection *connec
                                    TPIER_OPTIONS(tpier_get_options, .timeout = timeout), record)) &&
            selection_narrow(selection, key, record);
 }
+
+/* Asks for a version that cannot exist. */
+bool check_key(tpier_connection *connection, const char *key)
+{
+    tpier_record *none;
+    const tpier_status status = tpier_key_get(
+        connection, key, TPIER_OPTIONS(tpier_get_options, .newer_than = UINT64_MAX, .peek = true),
+        &none);
+
+    return status == TPIER_ERR_NOT_FOUND || succeeded(status);
+}

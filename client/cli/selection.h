@@ -21,6 +21,9 @@ MUST_USE bool selection_narrow(const struct selection *selection, const char *ke
 MUST_USE bool selection_fetch(const struct selection *selection, tpier_connection *connection,
                               const char *key, int64_t timeout, tpier_record **record);
 
+/* Whether the key could exist, so that a bad one costs no loading or copying. */
+MUST_USE bool check_key(tpier_connection *connection, const char *key);
+
 /* Finds a tensor by name, or with NULL the only one. `option` is how a user gives the name. */
 MUST_USE bool pick_tensor(const tpier_record *record, const char *name, const char *option,
                           tpier_named_tensor *picked);

@@ -73,48 +73,63 @@ tpier_status record_builder_read_meta(struct record_builder *builder, struct rec
     return record_read_end(reader);
 }
 
-/* `names` is scratch. Both of these add the bytes of their text to `*text_size`. */
+/* What has been checked so far. */
+struct survey {
+    struct span *names; /* scratch */
+    size_t text_size;
+    uint64_t encoded_size;
+};
+
 static tpier_status check_tensors(const tpier_named_tensor *tensors, size_t count,
-                                  struct span *names, size_t *text_size)
+                                  struct survey *survey)
 {
     for (size_t i = 0; i < count; i++) {
         if (!tensors || !tensors[i].name || !tensors[i].tensor)
             return error_set(TPIER_ERR_INVALID, "tensor %zu of the record, or its name, is NULL",
                              i);
-        names[i] = span_of_string(tensors[i].name);
-        *text_size += names[i].size + 1;
 
-        tpier_status status = name_check("tensor name", names[i]);
+        const struct span name = span_of_string(tensors[i].name);
+        tpier_status status = name_check("tensor name", name);
         if (status)
             return status;
+        survey->names[i] = name;
+        survey->text_size += name.size + 1;
+        survey->encoded_size += RECORD_TENSOR_BYTES + name.size +
+                                (size_t)tensors[i].tensor->info.ndim * RECORD_DIMENSION_BYTES;
     }
-    return record_check_unique("tensor name", names, count);
+    return record_check_unique("tensor name", survey->names, count);
 }
 
-static tpier_status check_meta(const tpier_meta *meta, size_t count, struct span *names,
-                               size_t *text_size)
+static tpier_status check_meta(const tpier_meta *meta, size_t count, struct survey *survey)
 {
     uint64_t total = 0;
 
     for (size_t i = 0; i < count; i++) {
         if (!meta || !meta[i].key || !meta[i].value)
             return error_set(TPIER_ERR_INVALID, "metadata entry %zu has a NULL key or value", i);
-        names[i] = span_of_string(meta[i].key);
+        survey->names[i] = span_of_string(meta[i].key);
 
-        tpier_status status = record_check_meta(names[i], span_of_string(meta[i].value), &total);
+        tpier_status status =
+            record_check_meta(survey->names[i], span_of_string(meta[i].value), &total);
         if (status)
             return status;
     }
-    *text_size += total + 2 * count;
-    return record_check_unique("metadata key", names, count);
+    survey->text_size += total + 2 * count;
+    survey->encoded_size += total + RECORD_META_BYTES * count;
+    return record_check_unique("metadata key", survey->names, count);
 }
 
 tpier_status record_check_contents(const tpier_named_tensor *tensors, size_t n_tensors,
                                    const tpier_meta *meta, size_t n_meta, struct span *names,
                                    size_t *text_size)
 {
-    return check_tensors(tensors, n_tensors, names, text_size)
-               ?: check_meta(meta, n_meta, names, text_size);
+    struct survey survey = { .names = names, .encoded_size = RECORD_HEAD_BYTES };
+    tpier_status status = check_tensors(tensors, n_tensors, &survey)
+                              ?: check_meta(meta, n_meta, &survey)
+                              ?: record_check_size(survey.encoded_size);
+
+    *text_size = survey.text_size;
+    return status;
 }
 
 tpier_status tpier_record_new(const tpier_named_tensor *tensors, size_t n_tensors,

@@ -155,7 +155,8 @@ tpier_status remote_copy(tpier_connection *connection, const struct pairs *pairs
         while (end < pairs->count && pair_repeats(pairs, end))
             end++;
         if (!pair_is_empty(&pairs->items[first]))
-            status = put_run(&writer, &pairs->items[first], end - first);
+            status = put_run(&writer, &pairs->items[first], end - first)
+                         ?: frame_check_size(writer.runs.size);
     }
     if (!status)
         status = send_request(&writer, pairs, job);

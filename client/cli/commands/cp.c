@@ -75,6 +75,7 @@ static bool copy_to_new_record(const struct request *request, tpier_connection *
     tpier_named_tensor *clones = allocate_array(info->n_tensors, sizeof *clones);
     tpier_record *record = NULL;
     bool ok =
+        check_key(connection, request->destination) &&
         clone_tensors(request, connection, info, clones) &&
         succeeded(tpier_record_new(clones, info->n_tensors, info->meta, info->n_meta, &record)) &&
         succeeded(tpier_key_put(connection, request->destination, record, &request->put, NULL));

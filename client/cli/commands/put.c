@@ -1,6 +1,7 @@
 #include "commands/commands.h"
 #include "files/load.h"
 #include "phrase.h"
+#include "selection.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -31,17 +32,6 @@ static bool parse_request(struct request *request, const struct arguments *argum
     return ttl || fail_usage("--ttl must be above 0");
 }
 
-/* Asks for a version that cannot exist, so that a bad key costs no loading. */
-static bool check_key(tpier_connection *connection, const char *key)
-{
-    tpier_record *none;
-    const tpier_status status = tpier_key_get(
-        connection, key, TPIER_OPTIONS(tpier_get_options, .newer_than = UINT64_MAX, .peek = true),
-        &none);
-
-    return status == TPIER_ERR_NOT_FOUND || succeeded(status);
-}
-
 static bool publish(const struct arguments *arguments, const struct request *request,
                     struct source *source)
 {
@@ -70,8 +60,9 @@ static bool run_put(const struct arguments *arguments)
         return fail_usage("standard input is a terminal; pipe a file into it, or name one");
 
     /* The headers come first, so that a wrong file starts no daemon. */
-    bool ok =
-        source_open(&source, path) ? publish(arguments, &request, &source) : fail_within_file(path);
+    bool ok = source_open(&source, path) && load_check_limits(&source)
+                  ? publish(arguments, &request, &source)
+                  : fail_within_file(path);
     source_close(&source);
     return ok;
 }

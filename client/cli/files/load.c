@@ -4,6 +4,66 @@
 
 #include <byteswap.h>
 
+/* A request for each of very many small tensors would take most of the time, so they share. */
+enum {
+    MANY_TENSORS = 4096,
+    SMALL_BYTES = 16 << 10,
+    SHARED_BYTES = 256 << 10,
+    ALIGNMENT = 256,
+};
+
+struct loader {
+    tpier_connection *connection;
+    DLDevice device;
+    tpier_named_tensor *next; /* past each that was begun, which are the caller's on failure too */
+    bool shares_blocks;
+    tpier_tensor *shared;
+    uint64_t shared_left; /* bytes at its end */
+};
+
+/* One byte, in so many dimensions. */
+static bool make_stand_in(int ndim, tpier_tensor **tensor)
+{
+    static uint8_t byte;
+    int64_t ones[TPIER_MAX_DIMS];
+
+    for (int i = 0; i < ndim; i++)
+        ones[i] = 1;
+
+    const DLTensor view = { &byte, { kDLCPU, 0 }, ndim, { kDLUInt, 8, 1 }, ones };
+    return succeeded(tpier_tensor_import(&view, NULL, tensor));
+}
+
+/* The library judges a record of stand-ins, since no limit depends on a tensor's data. */
+bool load_check_limits(const struct source *source)
+{
+    tpier_named_tensor *tensors = allocate_array(source->n_tensors, sizeof *tensors);
+    tpier_tensor *of_rank[TPIER_MAX_DIMS + 1] = { 0 };
+    tpier_record *record = NULL;
+    size_t count = 0;
+    bool ok = true;
+
+    for (int ndim = 0; ok && ndim <= TPIER_MAX_DIMS; ndim++)
+        ok = make_stand_in(ndim, &of_rank[ndim]);
+    for (size_t i = 0; i < source->n_files; i++) {
+        const struct manifest *manifest = &source->files[i].manifest;
+
+        for (size_t j = 0; j < manifest->n_tensors; j++) {
+            const struct stored_tensor *stored = &manifest->tensors[j];
+
+            if (!stored->is_superseded)
+                tensors[count++] = (tpier_named_tensor){ stored->name, of_rank[stored->ndim] };
+        }
+    }
+    ok = ok && succeeded(tpier_record_new(tensors, count, source->meta, source->n_meta, &record));
+
+    tpier_record_release(record);
+    for (int ndim = 0; ndim <= TPIER_MAX_DIMS; ndim++)
+        tpier_tensor_release(of_rank[ndim]);
+    free(tensors);
+    return ok;
+}
+
 static void swap_bytes(void *data, const struct stored_tensor *stored)
 {
     /* The two parts of a complex number keep their places. */
@@ -21,15 +81,43 @@ static void swap_bytes(void *data, const struct stored_tensor *stored)
             *word = bswap_64(*word);
 }
 
-/* Gives a host tensor that is laid out as the file is. */
-static bool allocate_like(tpier_connection *connection, const struct stored_tensor *stored,
-                          DLDevice device, tpier_tensor **tensor)
+/* The library knows memory of its own when that is imported. */
+static bool take_share(struct loader *loader, const struct stored_tensor *stored,
+                       tpier_tensor **tensor)
 {
+    DLTensor view = { .device = { kDLCPU, 0 },
+                      .ndim = stored->ndim,
+                      .dtype = stored->dtype,
+                      .shape = (int64_t *)stored->shape };
+
+    if (loader->shared_left < stored->nbytes) {
+        tpier_tensor_release(loader->shared);
+        loader->shared = NULL;
+        loader->shared_left = SHARED_BYTES;
+        if (!succeeded(tpier_tensor_alloc(
+                loader->connection, (DLDataType){ kDLUInt, 8, 1 }, 1, &(int64_t){ SHARED_BYTES },
+                TPIER_OPTIONS(tpier_alloc_options, .device = loader->device), &loader->shared)))
+            return false;
+    }
+    view.byte_offset = SHARED_BYTES - loader->shared_left;
+    loader->shared_left -= roundup(stored->nbytes, ALIGNMENT);
+    return succeeded(tpier_tensor_data(loader->shared, &view.data)) &&
+           succeeded(tpier_tensor_import(&view, NULL, tensor));
+}
+
+/* Gives a host tensor that is laid out as the file is. */
+static bool allocate_like(struct loader *loader, const struct stored_tensor *stored,
+                          tpier_tensor **tensor)
+{
+    tpier_connection *connection = loader->connection;
+    const DLDevice device = loader->device;
     const tpier_alloc_options *options =
         device.device_type == kDLCUDA ? NULL : TPIER_OPTIONS(tpier_alloc_options, .device = device);
     int64_t reversed[TPIER_MAX_DIMS];
     tpier_tensor *transpose;
 
+    if (loader->shares_blocks && stored->nbytes && stored->nbytes <= SMALL_BYTES)
+        return take_share(loader, stored, tensor);
     if (!stored->column_major)
         return succeeded(tpier_tensor_alloc(connection, stored->dtype, stored->ndim, stored->shape,
                                             options, tensor));
@@ -85,9 +173,7 @@ static bool check_end(const struct manifest *manifest, struct input *input)
     return true;
 }
 
-/* Advances `*next` past each tensor that it begins. Those are the caller's, on failure too. */
-static bool load_tensors(tpier_connection *connection, struct source_file *file, DLDevice device,
-                         tpier_named_tensor **next)
+static bool load_tensors(struct loader *loader, struct source_file *file)
 {
     for (size_t i = 0; i < file->manifest.n_tensors; i++) {
         const struct stored_tensor *stored = &file->manifest.tensors[i];
@@ -98,20 +184,20 @@ static bool load_tensors(tpier_connection *connection, struct source_file *file,
             continue;
         }
 
-        tpier_named_tensor *named = (*next)++;
+        tpier_named_tensor *named = loader->next++;
         named->name = stored->name;
-        if (!allocate_like(connection, stored, device, &named->tensor) ||
+        if (!allocate_like(loader, stored, &named->tensor) ||
             !fill(named->tensor, stored, &file->input) ||
-            (device.device_type == kDLCUDA && !move_to_gpu(connection, device, &named->tensor)))
+            (loader->device.device_type == kDLCUDA &&
+             !move_to_gpu(loader->connection, loader->device, &named->tensor)))
             return fail_within_tensor(stored->name);
     }
     return check_end(&file->manifest, &file->input);
 }
 
-static bool load_file(tpier_connection *connection, struct source_file *file, DLDevice device,
-                      tpier_named_tensor **next)
+static bool load_file(struct loader *loader, struct source_file *file)
 {
-    bool ok = source_file_resume(file) && load_tensors(connection, file, device, next);
+    bool ok = source_file_resume(file) && load_tensors(loader, file);
 
     input_close(&file->input);
     return ok || fail_within_shard(file);
@@ -121,16 +207,22 @@ bool load_record(tpier_connection *connection, struct source *source, DLDevice d
                  tpier_record **record)
 {
     tpier_named_tensor *tensors = allocate_array(source->n_tensors, sizeof *tensors);
-    tpier_named_tensor *next = tensors;
+    struct loader loader = {
+        .connection = connection,
+        .device = device,
+        .next = tensors,
+        .shares_blocks = source->n_tensors > MANY_TENSORS && device.device_type != kDLCUDA,
+    };
     bool ok = true;
 
     progress_begin("loading", source->nbytes);
     for (size_t i = 0; ok && i < source->n_files; i++)
-        ok = load_file(connection, &source->files[i], device, &next);
+        ok = load_file(&loader, &source->files[i]);
     ok = ok && succeeded(tpier_record_new(tensors, source->n_tensors, source->meta, source->n_meta,
                                           record));
 
     progress_end();
+    tpier_tensor_release(loader.shared);
     for (size_t i = 0; i < source->n_tensors; i++)
         tpier_tensor_release(tensors[i].tensor);
     free(tensors);

@@ -15,6 +15,7 @@
 enum {
     MAX_KEPT_BYTES = 1 << 20, /* of a draft's encoding, for the draft to be kept */
     PLAIN_COPY_BYTES = 256 << 10,
+    MOST_KNOWN_NAMES = 16384, /* so many fit a record, whatever their shapes and its metadata */
 };
 
 /* A tensor of the record. */
@@ -135,7 +136,8 @@ static bool has_last_names(const struct draft *draft, const tpier_named_tensor *
 static tpier_status check_record(struct draft *draft, const tpier_named_tensor *tensors,
                                  size_t n_tensors, const tpier_send_options *options)
 {
-    const bool names_are_known = has_last_names(draft, tensors, n_tensors);
+    const bool names_are_known =
+        n_tensors <= MOST_KNOWN_NAMES && has_last_names(draft, tensors, n_tensors);
     size_t text_size = 0;
 
     if (names_are_known && !options->n_meta)
@@ -318,7 +320,7 @@ static tpier_status encode(struct draft *draft, const tpier_named_tensor *tensor
     struct view view;
 
     record_put_begin(out, (uint32_t)draft->n_parts, (uint32_t)options->n_meta);
-    for (size_t i = 0; i < draft->n_parts && out->size <= LIMIT_FRAME_BYTES; i++) {
+    for (size_t i = 0; i < draft->n_parts; i++) {
         const tpier_tensor *tensor = draft->parts[i].tensor;
 
         tensor_get_view(tensor, &view);
@@ -327,10 +329,6 @@ static tpier_status encode(struct draft *draft, const tpier_named_tensor *tensor
     for (size_t i = 0; i < options->n_meta; i++)
         record_put_meta(out, span_of_string(options->meta[i].key),
                         span_of_string(options->meta[i].value));
-    if (out->size > LIMIT_FRAME_BYTES)
-        return error_set(TPIER_ERR_LIMIT,
-                         "the record's names, shapes and metadata pass the limit of %s in a record",
-                         label_bytes(LIMIT_FRAME_BYTES).text);
     return out->failed ? error_no_memory() : TPIER_OK;
 }
 

@@ -18,7 +18,7 @@ static tpier_status find_spilled(struct loan *loan, const uint8_t *contents, str
 
     memcpy(private, contents, sizeof private);
     address = block_address_read(&(struct reader){ .rest = { private, sizeof private } });
-    if (encoding->size > LIMIT_FRAME_BYTES || encoding->size > address.size)
+    if (encoding->size > LIMIT_RECORD_BYTES || encoding->size > address.size)
         return error_set(TPIER_ERR_DAMAGED, "its size makes no sense");
 
     tpier_status status = block_borrow(&loan->spill, &address, false);

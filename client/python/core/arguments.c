@@ -31,6 +31,14 @@ bool read_integer(PyObject *object, const char *what, int64_t *value)
     return wrong_type(object, what, "an integer");
 }
 
+bool check_rank(Py_ssize_t ndim)
+{
+    if (ndim > TPIER_MAX_DIMS)
+        PyErr_Format(InvalidArgument, "%zd dimensions pass the limit of %d dimensions", ndim,
+                     TPIER_MAX_DIMS);
+    return ndim <= TPIER_MAX_DIMS;
+}
+
 bool read_dims(PyObject *object, const char *what, struct dims *dims)
 {
     if (!PyTuple_Check(object)) {
@@ -39,11 +47,8 @@ bool read_dims(PyObject *object, const char *what, struct dims *dims)
     }
 
     Py_ssize_t count = PyTuple_Size(object);
-    if (count > TPIER_MAX_DIMS) {
-        PyErr_Format(InvalidArgument, "%zd dimensions pass the limit of %d dimensions", count,
-                     TPIER_MAX_DIMS);
+    if (!check_rank(count))
         return false;
-    }
     dims->count = (int)count;
     for (int i = 0; i < dims->count; i++)
         if (!read_integer(PyTuple_GetItem(object, i), what, &dims->values[i]))

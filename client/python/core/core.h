@@ -40,6 +40,8 @@ struct dims {
     int64_t values[TPIER_MAX_DIMS];
 };
 
+bool check_rank(Py_ssize_t ndim);
+
 bool read_integer(PyObject *object, const char *what, int64_t *value);
 bool read_dims(PyObject *object, const char *what, struct dims *dims); /* a tuple, or one integer */
 bool read_text(PyObject *object, const char *what, const char **text); /* lives as `object` does */
@@ -101,6 +103,7 @@ struct contents {
 /* Both of these set an exception on failure. */
 bool contents_init(struct contents *contents, PyObject *views, PyObject *entries);
 tpier_record *record_of(PyObject *views, PyObject *entries);
+PyObject *check_record(PyObject *module, PyObject *arguments);
 void contents_deinit(struct contents *contents);
 
 /* Gives ({name: tensor}, {key: value}, version, sequence, dropped). */

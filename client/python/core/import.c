@@ -39,10 +39,10 @@ static void return_buffer(void *buffer)
 
 static bool read_layout(const Py_buffer *buffer, DLTensor *layout)
 {
-    if (buffer->ndim > TPIER_MAX_DIMS ||
-        8 * buffer->itemsize != (Py_ssize_t)layout->dtype.bits * layout->dtype.lanes) {
-        PyErr_Format(ExportError, "cannot take a buffer of %d dimensions and %zd-byte items",
-                     buffer->ndim, buffer->itemsize);
+    if (!check_rank(buffer->ndim))
+        return false;
+    if (8 * buffer->itemsize != (Py_ssize_t)layout->dtype.bits * layout->dtype.lanes) {
+        PyErr_Format(ExportError, "cannot take a buffer of %zd-byte items", buffer->itemsize);
         return false;
     }
     layout->ndim = buffer->ndim;

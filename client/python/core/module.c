@@ -21,6 +21,7 @@ static PyObject *set_tensor_type(PyObject *module, PyObject *type)
 static PyMethodDef functions[] = {
     { "call_cancellably", call_cancellably, METH_VARARGS, NULL },
     { "canonical_dtype", canonical_dtype, METH_O, NULL },
+    { "check_record", check_record, METH_VARARGS, NULL },
     { "copy", copy_one, METH_VARARGS, NULL },
     { "from_address", from_address, METH_VARARGS, NULL },
     { "from_buffer", from_buffer, METH_VARARGS, NULL },

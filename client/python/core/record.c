@@ -62,6 +62,20 @@ tpier_record *record_of(PyObject *views, PyObject *entries)
     return record;
 }
 
+/* check_record(views, meta) raises unless they would make a record. */
+PyObject *check_record(PyObject *module, PyObject *arguments)
+{
+    PyObject *given[2];
+    tpier_record *record;
+
+    (void)module;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyDict_Type, &given[0], &PyDict_Type, &given[1]) ||
+        !(record = record_of(given[0], given[1])))
+        return NULL;
+    tpier_record_release(record);
+    Py_RETURN_NONE;
+}
+
 void dict_add(PyObject **dict, const char *name, PyObject *value)
 {
     PyObject *key = value ? PyUnicode_FromString(name) : NULL;

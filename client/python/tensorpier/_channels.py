@@ -60,7 +60,9 @@ class ChannelRecord:
             _import_leaves(leaves, handle)
         else:
             connection = self._request.connection
-            leaves, handle = place(connection, leaves, copy, device_name(device), handle)
+            leaves, handle = place(
+                connection, None, leaves, entries, copy, device_name(device), handle
+            )
         return self._request.reply(leaves, entries, handle)
 
 

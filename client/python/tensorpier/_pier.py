@@ -195,7 +195,9 @@ class Pier:
         """
         lifetime, handle = _lifetime(ttl), stream_handle(stream)
         leaves, entries = flatten_with_meta(value, meta)
-        views, handle = place(self._connection, leaves, copy, device_name(device), handle)
+        views, handle = place(
+            self._connection, key, leaves, entries, copy, device_name(device), handle
+        )
         if ephemeral:
             _ephemeral_owners.add(self._connection)
         return self._connection.put(
