@@ -123,12 +123,27 @@ foreach name : [
     name,
     executable('test_' + name, 'system/test_@0@.c'.format(name), link_with: support,
                c_args: name == 'journal' ? golden_journal : [],
-               link_args: link_args.get(name, []), dependencies: system_support),
+               link_args: link_args.get(name, []),
+               dependencies: [system_support, name == 'journal' ? daemon_core : []]),
     depends: test_needs,
     suite: 'system',
     kwargs: tap,
   )
 endforeach
+
+test(
+  'limits',
+  executable(
+    'test_limits',
+    'limits/channels.c', 'limits/connections.c', 'limits/dimensions.c', 'limits/frames.c',
+    'limits/limits.c', 'limits/names.c', 'limits/records.c',
+    link_with: support,
+    dependencies: system_support,
+  ),
+  depends: test_needs,
+  suite: 'system',
+  kwargs: tap,
+)
 
 subdir('faults')
 subdir('soak')

@@ -113,7 +113,6 @@ def test_a_put_that_ends_between_tensors_keeps_the_old_record(tpier, number):
 def test_errors_name_their_cause(tpier, tmp_path):
     assert "'absent': cannot open it: No such file" in tpier.fails("put", "x", "absent")
     assert "Is a directory" in tpier.fails("put", "x", tmp_path)
-    assert "1024" in tpier.fails("put", "k" * 1025, "-", pipe_in=ARRAY)
     assert "UTF-8" in tpier.fails("put", b"\xff", "-", pipe_in=ARRAY)
     assert "GPU" in tpier.fails("put", "x", "-", "--device", "cuda:63", pipe_in=ARRAY)
     assert "'tpu'" in tpier.misused("put", "x", "-", "--device", "tpu")

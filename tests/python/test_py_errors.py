@@ -32,7 +32,7 @@ MISTAKES = [
     (lambda p, t: p.tensor(np.array(["a"])), ValueError, "str"),
     (lambda p, t: p.tensor(np.ma.array([1])), tp.WrongType, "mask"),
     (lambda p, t: p.tensor(np.zeros(2, ml_dtypes.int4)), tp.Unsupported, "int4"),
-    (lambda p, t: p.tensor(np.zeros([1] * 33)), tp.ExportError, "33"),
+    (lambda p, t: p.tensor(np.zeros([1] * 33)), tp.InvalidArgument, "33"),
     (lambda p, t: p.tensor(memoryview(np.zeros(2, ">i4"))), tp.Unsupported, ">i"),
     (lambda p, t: p.tensor(np._core._multiarray_umath._ARRAY_API), tp.ExportError, "DLPack"),
     (lambda p, t: p.tensor(np.zeros(2, "F"), dtype="int8"), tp.Unsupported, "complex64"),

@@ -316,21 +316,6 @@ START_TEST(a_client_that_never_reads_is_only_held_back)
 }
 END_TEST
 
-START_TEST(waits_pipeline_up_to_their_limit)
-{
-    struct message get = { .type = MSG_GET, .get = { span_of_string("never"), 0, -1 } };
-    struct raw raw = raw_greeted();
-
-    for (int i = 0; i < LIMIT_PENDING_REQUESTS; i++)
-        raw_send(&raw, get, -1);
-    assert_alive(&raw);
-    assert_refusal(raw_call(&raw, get), MSG_FAILED, TPIER_ERR_LIMIT, "1024 unanswered");
-    raw_send(&raw, (struct message){ .type = MSG_CANCEL, .cancel.request = 9 }, -1);
-    assert_refusal(raw_receive(&raw), MSG_FAILED, TPIER_ERR_INTERRUPTED, "cancelled");
-    raw_close(&raw);
-}
-END_TEST
-
 START_TEST(a_copy_outlives_its_client)
 {
     struct raw raw = raw_greeted();
@@ -385,7 +370,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_record_cut_short_anywhere_is_refused);
     tcase_add_test(tests, segments_are_sealed_and_private);
     tcase_add_test(tests, a_client_that_never_reads_is_only_held_back);
-    tcase_add_test(tests, waits_pipeline_up_to_their_limit);
     tcase_add_test(tests, a_copy_outlives_its_client);
     tcase_add_test(tests, random_frames_harm_nobody);
 }

@@ -202,30 +202,16 @@ START_TEST(a_record_mixes_reservations_copies_and_references)
 }
 END_TEST
 
-START_TEST(a_record_may_have_no_tensors_or_the_most)
+START_TEST(a_record_may_have_no_tensors)
 {
-    const size_t count = _i ? LIMIT_RECORD_TENSORS : 0;
     tpier_sender *sender = open_sender(connection, NULL);
     tpier_receiver *receiver = open_receiver(connection, NULL);
-    tpier_named_tensor *named = calloc(count + 1, sizeof *named);
-    char(*names)[8] = calloc(count + 1, sizeof *names);
-    tpier_tensor *tensor = private_tensor((uint8_t[]){ 7 }, 1, 1);
 
-    for (size_t i = 0; i <= count; i++) {
-        snprintf(names[i], sizeof *names, "%zx", i & 0xfffff);
-        named[i] = (tpier_named_tensor){ names[i], tensor };
-    }
-    assert_ok(tpier_sender_send(sender, named, count, NULL, 0));
-    assert_fails(tpier_sender_send(sender, named, LIMIT_RECORD_TENSORS + 1, NULL, 0),
-                 TPIER_ERR_LIMIT, "limit of 262144 tensors");
+    assert_ok(tpier_sender_send(sender, NULL, 0, NULL, 0));
 
     tpier_record *record = recv_record(receiver);
-    ck_assert_uint_eq(tpier_record_describe(record)->n_tensors, count);
-    ck_assert(!count || is_filled(connection, tpier_record_find(record, "3ffff"), 7));
+    ck_assert_uint_eq(tpier_record_describe(record)->n_tensors, 0);
     tpier_record_release(record);
-    tpier_tensor_release(tensor);
-    free(names);
-    free(named);
     tpier_sender_release(sender);
     tpier_receiver_release(receiver);
 }
@@ -460,31 +446,6 @@ START_TEST(contradicting_options_are_refused)
 }
 END_TEST
 
-START_TEST(receivers_and_groups_work_up_to_their_limits)
-{
-    tpier_sender *sender = open_sender(connection, NULL);
-    tpier_receiver *receivers[LIMIT_CHANNEL_RECEIVERS];
-    tpier_receiver *extra;
-    char group[16];
-
-    for (int i = 0; i < LIMIT_CHANNEL_RECEIVERS; i++) {
-        snprintf(group, sizeof group, "%d", i % LIMIT_CHANNEL_GROUPS);
-        receivers[i] = open_receiver(connection, RECEIVER(.group = group));
-        if (i == LIMIT_CHANNEL_GROUPS)
-            assert_fails(tpier_receiver_open(connection, "c", NULL, &extra), TPIER_ERR_LIMIT,
-                         "limit of 64 groups");
-    }
-    assert_fails(tpier_receiver_open(connection, "c", RECEIVER(.group = "0"), &extra),
-                 TPIER_ERR_LIMIT, "limit of 255 receivers");
-    send_range(sender, 7, 8);
-    for (int i = LIMIT_CHANNEL_RECEIVERS - 1; i >= 0; i--)
-        expect_range(receivers[i], 7, i >= LIMIT_CHANNEL_RECEIVERS - LIMIT_CHANNEL_GROUPS ? 8 : 7);
-    for (int i = 0; i < LIMIT_CHANNEL_RECEIVERS; i++)
-        tpier_receiver_release(receivers[i]);
-    tpier_sender_release(sender);
-}
-END_TEST
-
 START_TEST(bad_records_are_refused_and_lose_nothing)
 {
     tpier_sender *sender = open_sender(connection, NULL);
@@ -564,7 +525,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, groups_each_get_all_and_members_share);
     tcase_add_loop_test(tests, keep_last_sees_the_newest_and_counts_the_rest, 0, 4);
     tcase_add_test(tests, a_record_mixes_reservations_copies_and_references);
-    tcase_add_loop_test(tests, a_record_may_have_no_tensors_or_the_most, 0, 2);
+    tcase_add_test(tests, a_record_may_have_no_tensors);
     tcase_add_test(tests, the_copy_policy_is_obeyed);
     tcase_add_loop_test(tests, a_writable_receiver_copies_only_what_others_have, 0, 4);
     tcase_add_test(tests, recv_many_gathers_what_comes_in_its_window);
@@ -572,7 +533,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_stream_ends_when_the_expected_senders_have_left);
     tcase_add_loop_test(tests, a_failed_sender_is_named_after_its_records, 0, 2);
     tcase_add_test(tests, contradicting_options_are_refused);
-    tcase_add_test(tests, receivers_and_groups_work_up_to_their_limits);
     tcase_add_test(tests, bad_records_are_refused_and_lose_nothing);
     tcase_add_loop_test(tests, receivers_drain_a_channel_whose_daemon_has_gone, 0, 2);
 }

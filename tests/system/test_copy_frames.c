@@ -129,20 +129,6 @@ START_TEST(terms_are_proved_before_use)
 }
 END_TEST
 
-START_TEST(the_limit_on_pairs_is_exact)
-{
-    const struct descriptor dst = raw_alloc(&raw, 1);
-    const struct descriptor src = raw_alloc(&raw, 1);
-
-    add_run(&dst, &src, LIMIT_COPY_PAIRS - 1);
-    for (int i = 1; i < LIMIT_COPY_PAIRS; i++)
-        add_offsets(0, 0);
-    ck_assert_int_eq(raw_call(&raw, request()).type, MSG_DONE);
-    add_pair(&dst, &src);
-    assert_refusal(raw_call(&raw, request()), MSG_FAILED, TPIER_ERR_LIMIT, "262144 pairs");
-}
-END_TEST
-
 static struct descriptor alloc_on(bool gpu, int64_t bytes)
 {
     struct message alloc = {
@@ -216,7 +202,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_block_named_again_is_checked_again);
     tcase_add_loop_test(tests, each_repeat_is_proved_to_lie_in_its_blocks, 0, 2);
     tcase_add_test(tests, terms_are_proved_before_use);
-    tcase_add_test(tests, the_limit_on_pairs_is_exact);
     tcase_add_loop_test(tests, a_small_copy_overtakes_a_large_one, 0, 2);
     tcase_add_test(tests, the_daemon_stops_in_the_middle_of_a_copy);
 }

@@ -261,8 +261,6 @@ START_TEST(bad_arguments_are_refused)
     assert_fails(tpier_tensor_copy_many(NULL, &pair, 1, NULL, NULL), TPIER_ERR_INVALID, "NULL");
     assert_fails(tpier_tensor_copy_many(connection, NULL, 1, NULL, NULL), TPIER_ERR_INVALID,
                  "NULL");
-    assert_fails(tpier_tensor_copy_many(connection, &pair, 262145, NULL, NULL), TPIER_ERR_LIMIT,
-                 "limit of 262144 pairs");
     assert_fails(tpier_job_wait(NULL, 0), TPIER_ERR_INVALID, "job is NULL");
     assert_ok(tpier_tensor_copy_many(connection, NULL, 0, NULL, NULL));
     ck_assert(is_filled(connection, tensor, 1));

@@ -436,60 +436,16 @@ START_TEST(bad_names_are_refused)
 {
     tpier_tensor *tensor = filled(connection, 1, 0);
     tpier_named_tensor twice[] = { { "a", tensor }, { "b", tensor }, { "a", tensor } };
-    char key[LIMIT_NAME_BYTES + 2] = "";
     tpier_record *record;
 
-    memset(key, 'k', LIMIT_NAME_BYTES);
-    put(connection, key, tensor);
-    key[LIMIT_NAME_BYTES] = 'k';
-    assert_fails(try_put(connection, key, tensor, NULL, NULL), TPIER_ERR_LIMIT, "1024 bytes");
     assert_fails(try_put(connection, "", tensor, NULL, NULL), TPIER_ERR_INVALID, "empty");
     assert_fails(try_put(connection, "a\xff", tensor, NULL, NULL), TPIER_ERR_INVALID, "UTF-8");
     assert_fails(try_put(connection, NULL, tensor, NULL, NULL), TPIER_ERR_INVALID, "NULL");
     assert_fails(try_get("\x1b[2J\n", 0, 0), TPIER_ERR_NOT_FOUND, "'\\x1b[2J\\x0a'");
     assert_fails(tpier_record_new(twice, 3, NULL, 0, &record), TPIER_ERR_INVALID,
                  "'a' appears twice");
-    ck_assert_uint_eq(stats_of(connection).keys, 1);
+    ck_assert_uint_eq(stats_of(connection).keys, 0);
     tpier_tensor_release(tensor);
-}
-END_TEST
-
-START_TEST(records_reach_their_limits)
-{
-    enum {
-        NAME_SIZE = 8,
-        MOST = LIMIT_RECORD_TENSORS
-    };
-    tpier_tensor *tensor = filled(connection, 1, 3);
-    tpier_named_tensor *tensors = calloc(MOST + 1, sizeof *tensors);
-    char(*names)[NAME_SIZE] = calloc(MOST + 1, NAME_SIZE);
-    char *value = memset(calloc(LIMIT_METADATA_BYTES + 1, 1), 'v', LIMIT_METADATA_BYTES);
-    tpier_record *record;
-
-    for (int i = 0; i <= MOST; i++) {
-        snprintf(names[i], NAME_SIZE, "%d", i);
-        tensors[i] = (tpier_named_tensor){ names[i], tensor };
-    }
-    assert_fails(tpier_record_new(tensors, MOST + 1, NULL, 0, &record), TPIER_ERR_LIMIT, "262144");
-    assert_fails(tpier_record_new(NULL, 0, &(tpier_meta){ "k", value }, 1, &record),
-                 TPIER_ERR_LIMIT, "16 MiB");
-    assert_ok(tpier_record_new(tensors, MOST, &(tpier_meta){ "k", value + 1 }, 1, &record));
-    assert_ok(tpier_key_put(connection, "key", record, NULL, NULL));
-    tpier_record_release(record);
-    tpier_tensor_release(tensor);
-
-    assert_ok(tpier_key_get(connection, "key", NULL, &record));
-    ck_assert(is_filled(connection, tpier_record_find(record, "262143"), 3));
-    ck_assert(strcmp(tpier_record_describe(record)->meta[0].value, value + 1) == 0);
-    tpier_record_release(record);
-
-    assert_ok(tpier_record_new(NULL, 0, NULL, 0, &record));
-    assert_ok(tpier_key_put(connection, "key", record, NULL, NULL));
-    tpier_record_release(record);
-    ck_assert_uint_eq(stats_of(connection).blocks, 0);
-    free(value);
-    free(names);
-    free(tensors);
 }
 END_TEST
 
@@ -567,7 +523,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, listings_are_ordered_across_pages_and_namespaces);
     tcase_add_test(tests, every_dtype_and_rank_passes_through_a_key);
     tcase_add_test(tests, bad_names_are_refused);
-    tcase_add_test(tests, records_reach_their_limits);
     tcase_add_test(tests, threads_that_fill_the_socket_both_ways_never_deadlock);
     tcase_add_test(tests, options_may_be_shorter_or_longer_than_ours);
 }

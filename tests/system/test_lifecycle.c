@@ -261,25 +261,6 @@ START_TEST(another_users_daemon_is_not_trusted)
 }
 END_TEST
 
-START_TEST(clients_past_the_limit_are_told_so)
-{
-    enum {
-        FDS = 100,
-        ALLOWED = 50
-    };
-    struct raw clients[ALLOWED];
-
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){ FDS, FDS });
-    daemon_start(NULL);
-    for (int i = 0; i < ALLOWED; i++)
-        clients[i] = raw_greeted();
-    assert_fails(try_socket(socket_path), TPIER_ERR_LIMIT, "limit of 50 clients");
-    for (int i = 0; i < ALLOWED; i++)
-        raw_close(&clients[i]);
-    eventually(try_socket(socket_path) == TPIER_OK);
-}
-END_TEST
-
 void add_tests(TCase *tests)
 {
     use_daemons(tests);
@@ -293,5 +274,4 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_daemon_exits_idle_only_without_clients_and_data);
     tcase_add_test(tests, another_user_may_not_connect);
     tcase_add_test(tests, another_users_daemon_is_not_trusted);
-    tcase_add_test(tests, clients_past_the_limit_are_told_so);
 }
