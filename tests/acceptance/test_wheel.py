@@ -1,7 +1,8 @@
-"""The package as pip installs it, in clean environments outside the checkout."""
+"""The package as pip installs it, in a clean environment outside the checkout."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,23 +11,32 @@ import pytest
 from harness import SOURCE_DIR
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("TPIER_TEST_DOWNLOAD"), reason="builds wheels; run ./dev test --download"
+    not os.environ.get("TPIER_TEST_DOWNLOAD"), reason="builds a wheel; run ./dev test --download"
 )
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "-q", "-w", directory, SOURCE_DIR], check=True
-    )
+def commit_working_tree(repository):
+    """A repository of the files as they are now, less those that git ignores."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=SOURCE_DIR, text=True).split("\0"):
+        if (SOURCE_DIR / name).is_file():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(SOURCE_DIR / name, repository / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@invalid", "-C", repository]
+    for words in ["init", "-q"], ["add", "."], ["commit", "-q", "--no-gpg-sign", "-m", "All"]:
+        subprocess.run([*git, *words], check=True)
+
+
+def build_wheel(repository, directory):
+    source = f"git+file://{repository}"
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "-w", directory, source], check=True)
     (built,) = directory.iterdir()
     return built
 
 
-def test_the_wheel_holds_the_package_and_two_programs(wheel, tmp_path):
+def check_contents(wheel, directory):
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path)
+        archive.extractall(directory)
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
     root = SOURCE_DIR / "client/python"
     sources = {
@@ -39,26 +49,23 @@ def test_the_wheel_holds_the_package_and_two_programs(wheel, tmp_path):
     assert {*sources, "tensorpier/_core.pyi", "tensorpier/torch/__init__.py"} <= set(names)
     assert [name.rpartition("/")[2] for name in binaries] == ["tpier", "tpierd", "_core.abi3.so"]
     for name in binaries:
-        dynamic = subprocess.check_output(["readelf", "--dynamic", tmp_path / name], text=True)
+        dynamic = subprocess.check_output(["readelf", "--dynamic", directory / name], text=True)
         assert set(re.findall(r"NEEDED.*\[(lib\w+)", dynamic)) <= {"libc", "libm"}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_readmes_example_needs_no_set_up(origin, request, runtime_dir, tmp_path):
-    source = request.getfixturevalue("wheel") if origin == "wheel" else f"git+file://{SOURCE_DIR}"
-    programs = tmp_path / "environment/bin"
-    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
-    subprocess.run([programs / "pip", "install", "-q", source, "numpy"], check=True)
+def check_readme_example(wheel, directory, runtime_dir):
+    programs = directory / "bin"
+    subprocess.run([sys.executable, "-m", "venv", directory], check=True)
+    subprocess.run([programs / "pip", "install", "-q", "--no-compile", wheel, "numpy"], check=True)
 
-    example = re.search(r"```python\n(.*?)```", (SOURCE_DIR / "README.md").read_text(), re.DOTALL)[
-        1
-    ]
-    (tmp_path / "example.py").write_text(example)
+    readme = (SOURCE_DIR / "README.md").read_text()
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    (directory / "example.py").write_text(example)
 
     def run(program, *words):
         bare = {"XDG_RUNTIME_DIR": str(runtime_dir), "PATH": "/nonexistent"}
         return subprocess.check_output(
-            [programs / program, *words], cwd=tmp_path, env=bare, text=True
+            [programs / program, *words], cwd=directory, env=bare, text=True
         )
 
     try:
@@ -67,3 +74,12 @@ def test_the_readmes_example_needs_no_set_up(origin, request, runtime_dir, tmp_p
         assert "batch" in run("tpier", "ls")
     finally:
         run("tpier", "stop")
+
+
+# One test, since each process that shares the tests out would build a fixture's wheel again.
+def test_a_wheel_built_from_git_is_whole_and_needs_no_set_up(runtime_dir, tmp_path):
+    commit_working_tree(tmp_path / "repository")
+    wheel = build_wheel(tmp_path / "repository", tmp_path / "wheels")
+
+    check_contents(wheel, tmp_path / "contents")
+    check_readme_example(wheel, tmp_path / "environment", runtime_dir)

@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -56,7 +55,6 @@ REMEDIES = {
 }
 
 LARGER = bool(os.environ.get("TPIER_TEST_LARGER_MODEL"))
-SEARCHES_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
@@ -97,20 +95,9 @@ def broken_promise(report):
     return violation and violation[1]
 
 
-@pytest.fixture(scope="module")
-def searches(request):
-    """Starts the search of every selected test, so that they overlap."""
-    cases = [
-        item.callspec.params["case"] for item in request.session.items if item.path == request.path
-    ]
-    pool = ThreadPoolExecutor(SEARCHES_AT_ONCE)
-    yield {case: pool.submit(search, case) for case in cases}
-    pool.shutdown(cancel_futures=True)
-
-
 @pytest.mark.parametrize("case", [Case(scenario) for scenario in SCENARIOS], ids=str)
-def test_every_state_keeps_the_promises(searches, case):
-    report = searches[case].result()
+def test_every_state_keeps_the_promises(case):
+    report = search(case)
 
     print(report)
     assert "errors: 0" in report
@@ -121,8 +108,8 @@ def test_every_state_keeps_the_promises(searches, case):
 @pytest.mark.parametrize(
     "case", [Case(scenario, remedy) for remedy, (scenario, _) in REMEDIES.items()], ids=str
 )
-def test_a_promise_is_broken_without(searches, case):
-    report = searches[case].result()
+def test_a_promise_is_broken_without(case):
+    report = search(case)
 
     print(report)
     assert broken_promise(report) == REMEDIES[case.without][1]
