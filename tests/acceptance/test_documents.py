@@ -96,6 +96,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
+def test_the_files_that_pages_name_exist():
+    text = "".join(page.read_text() for page in PAGES.values())
+    named = set(re.findall(r"`((?:bench|client|copy|daemon|examples|proto|tests)/[\w./-]*)`", text))
+    assert named
+    assert [path for path in named if not (SOURCE_DIR / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text())
     assert {*listed, "README.md"} == set(PAGES)
