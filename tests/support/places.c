@@ -5,7 +5,8 @@
 #endif
 
 enum {
-    GUARD_VALUE = 0xa5
+    GUARD_VALUE = 0xa5,
+    PIECE_BYTES = 4 << 20,
 };
 
 const struct route routes[ROUTES] = {
@@ -113,14 +114,44 @@ static tpier_tensor *private_tensor(DLDevice device, int64_t size)
     return tensor;
 }
 
-static uint8_t *with_guards(const void *contents, size_t size)
+static void write_at(const struct guarded *buffer, size_t offset, const void *bytes, size_t size)
 {
-    uint8_t *bytes = malloc(GUARD_BYTES + size + GUARD_BYTES);
+    uint8_t *address = (uint8_t *)data_of(buffer->whole) + offset;
 
-    memset(bytes, GUARD_VALUE, GUARD_BYTES);
-    memcpy(bytes + GUARD_BYTES, contents, size);
-    memset(bytes + GUARD_BYTES + size, GUARD_VALUE, GUARD_BYTES);
-    return bytes;
+    if (device_of(buffer->place).device_type == kDLCPU)
+        memcpy(address, bytes, size);
+    else if (size)
+        gpu_write(address, bytes, size);
+}
+
+/* A piece at a time, since some buffers have gigabytes. */
+static void check_at(const struct guarded *buffer, size_t offset, const uint8_t *wanted,
+                     size_t size)
+{
+    uint8_t *found = malloc(MIN(size, (size_t)PIECE_BYTES) + 1);
+
+    for (size_t done = 0; done < size; done += PIECE_BYTES) {
+        const size_t length = MIN(size - done, (size_t)PIECE_BYTES);
+        size_t at = 0;
+
+        read_memory(device_of(buffer->place), (uint8_t *)data_of(buffer->whole) + offset + done,
+                    found, length);
+        if (memcmp(found, wanted + done, length) == 0)
+            continue;
+        while (found[at] == wanted[done + at])
+            at++;
+        ck_abort_msg("byte %td of %zu is %u instead of %u",
+                     (ptrdiff_t)(offset + done + at) - GUARD_BYTES, buffer->size, found[at],
+                     wanted[done + at]);
+    }
+    free(found);
+}
+
+static const uint8_t *guard(void)
+{
+    static uint8_t bytes[GUARD_BYTES];
+
+    return memset(bytes, GUARD_VALUE, sizeof bytes);
 }
 
 struct guarded guarded_new(tpier_connection *connection, enum place place, const void *contents,
@@ -137,32 +168,17 @@ struct guarded guarded_new(tpier_connection *connection, enum place place, const
     else
         buffer.whole = alloc(connection, device, UINT8, 1, &total);
 
-    uint8_t *bytes = with_guards(contents, size);
-    if (device.device_type == kDLCUDA)
-        gpu_write(data_of(buffer.whole), bytes, (size_t)total);
-    else
-        memcpy(data_of(buffer.whole), bytes, (size_t)total);
-    free(bytes);
+    write_at(&buffer, 0, guard(), GUARD_BYTES);
+    write_at(&buffer, GUARD_BYTES, contents, size);
+    write_at(&buffer, GUARD_BYTES + size, guard(), GUARD_BYTES);
     return buffer;
 }
 
 void guarded_check_and_free(struct guarded *buffer, const void *expected)
 {
-    const size_t total = GUARD_BYTES + buffer->size + GUARD_BYTES;
-    uint8_t *wanted = with_guards(expected, buffer->size);
-    uint8_t *found = malloc(total);
-
-    read_memory(device_of(buffer->place), data_of(buffer->whole), found, total);
-    if (memcmp(found, wanted, total) != 0) {
-        size_t at = 0;
-
-        while (found[at] == wanted[at])
-            at++;
-        ck_abort_msg("byte %td of %zu is %u instead of %u", (ptrdiff_t)at - GUARD_BYTES,
-                     buffer->size, found[at], wanted[at]);
-    }
-    free(found);
-    free(wanted);
+    check_at(buffer, 0, guard(), GUARD_BYTES);
+    check_at(buffer, GUARD_BYTES, expected, buffer->size);
+    check_at(buffer, GUARD_BYTES + buffer->size, guard(), GUARD_BYTES);
     tpier_tensor_release(buffer->whole);
 }
 

@@ -183,6 +183,12 @@ START_TEST(extents_past_a_grids_65535_blocks)
 }
 END_TEST
 
+static void repeat(uint8_t *bytes, size_t period, size_t size)
+{
+    for (size_t done = period; done < size; done *= 2)
+        memcpy(bytes + done, bytes, MIN(done, size - done));
+}
+
 START_TEST(indexes_near_2_to_the_31)
 {
     const enum place place = _i / 2 ? SHARED_GPU : SHARED_HOST;
@@ -191,15 +197,18 @@ START_TEST(indexes_near_2_to_the_31)
     require_slow();
 
     /* A period that is prime shows any misplaced stretch. */
+    const int64_t period = 251;
     uint8_t *bytes = malloc(2 * (size_t)n);
-    for (int64_t i = 0; i < 2 * n; i++)
-        bytes[i] = (uint8_t)(i % 251);
+    for (int64_t i = 0; i < period; i++)
+        bytes[i] = (uint8_t)i;
+    repeat(bytes, period, 2 * n);
 
     struct guarded src = guarded_new(connection, place, bytes, 2 * (size_t)n);
     tpier_tensor *view = guarded_view(&src, UINT8, 0, DIMS(n, 2), INT64S(1, n));
     tpier_tensor_release(src.whole);
-    for (int64_t i = 0; i < 2 * n; i++)
-        bytes[i] = (uint8_t)((i / 2 + i % 2 * n) % 251);
+    for (int64_t i = 0; i < 2 * period; i++)
+        bytes[i] = (uint8_t)((i / 2 + i % 2 * n) % period);
+    repeat(bytes, 2 * period, 2 * n);
     assert_packs_to(place, view, UINT8, bytes);
     free(bytes);
 }
