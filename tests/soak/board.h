@@ -59,6 +59,7 @@ struct board {
     _Atomic uint64_t survivors_heap;
     _Atomic uint64_t tallies[N_TALLIES];
     struct allocations allocations[MEMORY_KINDS];
+    _Atomic uint64_t retries; /* of receives, which were refused again */
 };
 
 extern struct board *board;

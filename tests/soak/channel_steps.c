@@ -160,9 +160,17 @@ static size_t receive(struct worker *worker, int channel, int64_t timeout, bool 
 
     if (!ends->receiver)
         open_receiving_end(worker, channel);
-    if (!ends->receiver || !went_through(worker, channel,
-                                         tpier_receiver_recv_many(ends->receiver, MOST_AT_ONCE,
-                                                                  timeout, 0, records, &count)))
+    if (!ends->receiver)
+        return 0;
+
+    /* A writable receiver tries the same record until there is room, which is one refusal. */
+    const tpier_status status =
+        tpier_receiver_recv_many(ends->receiver, MOST_AT_ONCE, timeout, 0, records, &count);
+    const bool is_retry = ends->is_stuck && status == TPIER_ERR_FULL;
+
+    ends->is_stuck = status == TPIER_ERR_FULL;
+    board->retries += is_retry;
+    if (is_retry || !went_through(worker, channel, status))
         return 0;
 
     for (size_t i = 0; i < count; i++) {

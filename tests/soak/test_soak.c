@@ -154,11 +154,21 @@ static bool is_met(struct watch *watch)
     return taken >= watch->quota->most;
 }
 
+static uint64_t count_fragmented(void)
+{
+    uint64_t count = 0;
+
+    for (int kind = 0; kind < MEMORY_KINDS; kind++)
+        count += board->allocations[kind].fragmented;
+    return count;
+}
+
 static void run_round(struct soak *soak, struct round *round)
 {
     const int64_t end = seconds ? clock_now() + seconds * SECOND / ROUNDS : NEVER;
     struct watch survivor = { &board->survivor, 0, clock_now() };
     struct watch mortals = { &board->mortals, 0, clock_now() };
+    const uint64_t fragmented_before = count_fragmented();
     uint64_t next_kill = 0;
 
     board->survivor = (struct quota){ 0, seconds ? UINT64_MAX : STEPS_PER_WORKER };
@@ -183,6 +193,7 @@ static void run_round(struct soak *soak, struct round *round)
     board->survivor.most = 0;
     kill_all_mortals(soak);
     round->steps = board->survivor.taken + board->mortals.taken;
+    round->fragmented = count_fragmented() - fragmented_before;
 }
 
 static bool delete_key(const tpier_key_info *key, void *connection)

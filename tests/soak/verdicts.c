@@ -11,6 +11,7 @@
 
 enum {
     THIRD = ROUNDS / 3, /* the first is for warming up */
+    FEW = 5,            /* refusals: a short soak has too few allocations for a rate */
 };
 
 #ifdef __SANITIZE_ADDRESS__
@@ -64,13 +65,13 @@ void print_round(const struct round *rounds, int index)
     const struct load *load = &round->load;
 
     if (index == 0)
-        printf("# %14s | %-20s | %-38s | %s\n# %5s %8s | %6s %8s %4s | %s | %s\n", "",
+        printf("# %25s | %-20s | %-38s | %s\n# %5s %8s %10s | %6s %8s %4s | %s | %s\n", "",
                "under load, MiB", "the daemon at rest, KiB or counts", "the survivor", "round",
-               "steps", "used", "resident", "peak", "  heap    anon   fds  maps  segs  thrs",
-               "  heap    anon   fds  maps  segs  thrs");
-    printf("# %5d %8" PRIu64 " | %6" PRIu64 " %8" PRIu64 " %4" PRIu64, index + 1, round->steps,
-           load->used_sum / load->readings / MIB, load->resident_sum / load->readings / MIB,
-           load->resident_peak / MIB);
+               "steps", "fragmented", "used", "resident", "peak",
+               "  heap    anon   fds  maps  segs  thrs", "  heap    anon   fds  maps  segs  thrs");
+    printf("# %5d %8" PRIu64 " %10" PRIu64 " | %6" PRIu64 " %8" PRIu64 " %4" PRIu64, index + 1,
+           round->steps, round->fragmented, load->used_sum / load->readings / MIB,
+           load->resident_sum / load->readings / MIB, load->resident_peak / MIB);
     for (int subject = 0; subject < SUBJECTS; subject++) {
         fputs(" |", stdout);
         for (int gauge = 0; gauge < GAUGES; gauge++)
@@ -136,10 +137,9 @@ static void judge_refusals(enum memory_kind kind)
            " as fragmented, %" PRIu64 " of those below half of the limit\n",
            kinds[kind], allocations->granted, allocations->refused, allocations->fragmented,
            allocations->fragmented_early);
-    if (kind == HOST_MEMORY)
-        verdict(allocations->fragmented_early <= allocations->granted / 1000,
-                "%" PRIu64 " %s allocations were refused below half of the limit",
-                allocations->fragmented_early, kinds[kind]);
+    verdict(allocations->fragmented_early <= MAX(allocations->granted / 1000, FEW),
+            "%" PRIu64 " %s allocations were refused below half of the limit",
+            allocations->fragmented_early, kinds[kind]);
 }
 
 /* A kind of work that never came about has shown nothing. */
@@ -170,6 +170,7 @@ void judge(const struct round rounds[ROUNDS], const tpier_stats *stats, bool on_
     judge_residence(rounds);
     for (enum memory_kind kind = 0; kind < (on_devices ? MEMORY_KINDS : 1); kind++)
         judge_refusals(kind);
+    printf("# %" PRIu64 " receives were refused again for the same record\n", board->retries);
 
     fflush(stdout);
     ck_assert_msg(!*failures, "%s", failures);

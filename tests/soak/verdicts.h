@@ -26,6 +26,7 @@ struct load {
 
 struct round {
     uint64_t steps;
+    uint64_t fragmented; /* allocations that were refused as such, in any kind of memory */
     struct load load;
     struct reading at_rest[SUBJECTS];
 };

@@ -22,6 +22,7 @@ struct ends {
     tpier_sender *sender;
     tpier_receiver *receiver;
     uint64_t next_sequence; /* no earlier record may come */
+    bool is_stuck;          /* on a record that it has no room to copy */
     int anchor;
 };
 
