@@ -165,7 +165,7 @@ tpier_status gpu_memory_import(struct gpu *gpu, const struct gpu_handle *handle,
 
 bool gpu_memory_unimport(struct gpu *gpu, uint64_t address)
 {
-    return !context_enter(gpu) && !context_leave(cuda_driver.IpcCloseMemHandle(address));
+    return context_enter_insistently(gpu) && !context_leave(cuda_driver.IpcCloseMemHandle(address));
 }
 
 tpier_status gpu_pinned_alloc(struct gpu *gpu, uint64_t size, void **memory)
@@ -298,12 +298,10 @@ static CUresult await_stream(const struct gpu_stream *stream)
 
 tpier_status gpu_stream_wait(struct gpu_stream *stream)
 {
-    struct error failure = { .status = TPIER_OK };
-
-    error_save(&failure, IN_CONTEXT(stream->gpu, await_stream(stream), "work on the GPU failed"));
+    tpier_status status = IN_CONTEXT(stream->gpu, await_stream(stream), "work on the GPU failed");
 
     /* It may be the waiting that failed, while the work goes on in memory that is to be reused. */
-    if (failure.status)
+    if (status)
         IN_CONTEXT_QUIETLY(stream->gpu, cuda_driver.StreamSynchronize(stream->stream));
-    return error_restore(&failure);
+    return status;
 }
