@@ -1,10 +1,15 @@
 #include "tests/faults/scenarios.h"
 
+#include "client/lib/connection.h"
+#include "client/lib/terms.h"
 #include "tests/faults/steps.h"
 #include "util/system.h"
 
 #include <fcntl.h>
+#include <grp.h>
 #include <pthread.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 /* Large enough for the daemon's workers, and for a mapping in place of a copy. */
@@ -14,6 +19,7 @@ enum {
 };
 
 #define PATIENTLY (30 * SECOND)
+#define READERS_GROUP 3100000 /* an option spells it out; no account has it, or the next */
 
 static int32_t counts[ROWS * COLUMNS];
 
@@ -359,6 +365,207 @@ static tpier_status copy_a_batch(tpier_connection *connection, DLDevice device)
     return status;
 }
 
+/* The scale is too large to be held as doubles at once, and the copy overwrites it. */
+static tpier_status scale_by_itself(tpier_connection *connection, DLDevice device)
+{
+    const int64_t size = MOST_TERM_VALUES + 1;
+    tpier_tensor *t[4] = { NULL };
+    uint8_t *bytes = NULL;
+
+    (void)device;
+    tpier_status status =
+        tpier_tensor_alloc(connection, UINT8, DIMS(size), NULL, &t[0])
+            ?: tpier_tensor_data(t[0], (void **)&bytes)
+            ?: tpier_tensor_slice(t[0], 0, TPIER_SLICE_OPEN, TPIER_SLICE_OPEN, -1, &t[1])
+            ?: import(&counts[3], 1, 1, &t[2]) ?: tpier_tensor_reshape(t[2], DIMS(1), &t[3]);
+    if (!status) {
+        memset(bytes, 2, (size_t)size);
+        status = tpier_tensor_copy(
+            t[0], t[3],
+            TPIER_OPTIONS(tpier_copy_options, .scale.tensor = t[1], .shift.tensor = t[3]));
+        expect(status || (bytes[0] == 2 * 3 + 3 && memcmp(bytes, bytes + 1, size - 1) == 0));
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(t); i++)
+        tpier_tensor_release(t[i]);
+    return status;
+}
+
+struct awaiting {
+    tpier_connection *connection;
+    tpier_key_cursor *cursor; /* if it is for a change, and not for the key */
+    pthread_t thread;
+    bool has_started;
+};
+
+static void *await_key(void *argument)
+{
+    const struct awaiting *awaiting = argument;
+    tpier_record *record = NULL;
+    int changes = 0;
+
+    if (!awaiting->cursor)
+        expect_clean(tpier_key_get(awaiting->connection, SCENARIO_NAME,
+                                   TPIER_OPTIONS(tpier_get_options, .timeout = PATIENTLY), &record)
+                         ?: check_counting(tpier_record_find(record, "")));
+    else if (!expect_clean(tpier_key_list_changes(awaiting->connection, "", awaiting->cursor,
+                                                  PATIENTLY, count_change, &changes)))
+        expect(changes == 1 || (awaiting->cursor->must_list && *failed_call()));
+    tpier_record_release(record);
+    return NULL;
+}
+
+static tpier_status start_awaiting(struct awaiting *awaiting)
+{
+    tpier_status status = thread_start(&awaiting->thread, await_key, awaiting);
+
+    awaiting->has_started = !status;
+    usleep(1000); /* nearly always enough for it to be waiting; either way must work */
+    return status;
+}
+
+static tpier_status wake_waiters(tpier_connection *connection, DLDevice device)
+{
+    tpier_key_cursor cursor = { 0 };
+    struct awaiting waiters[] = { { connection }, { connection, &cursor } };
+    tpier_tensor *private = NULL;
+
+    (void)device;
+    tpier_status status =
+        counting(1, &private)
+            ?: tpier_key_list_changes(connection, "", &cursor, 0, count_change, &(int){ 0 })
+            ?: start_awaiting(&waiters[0])
+            ?: start_awaiting(&waiters[1]) ?: put_tensor(connection, private, NULL);
+
+    if (expect_clean(status))
+        tpier_connection_close(connection);
+    for (size_t i = 0; i < ARRAY_SIZE(waiters); i++)
+        if (waiters[i].has_started)
+            pthread_join(waiters[i].thread, NULL);
+    tpier_tensor_release(private);
+    return TPIER_OK;
+}
+
+/* The receiver has both records at once, and then the cause of the sender's failure. */
+static tpier_status fail_a_stream(tpier_connection *connection, DLDevice device)
+{
+    tpier_named_tensor sent = { "" };
+    tpier_sender *sender = NULL;
+    tpier_receiver *receiver = NULL;
+    tpier_record *records[3] = { NULL };
+    size_t count = 0;
+    int polled;
+
+    (void)device;
+    tpier_status status =
+        counting(1, &sent.tensor) ?: tpier_sender_open(connection, SCENARIO_NAME, NULL, &sender)
+            ?: tpier_receiver_open(connection, SCENARIO_NAME, NULL, &receiver)
+            ?: tpier_sender_wait_for_groups(sender, 1, PATIENTLY) ?: tpier_sender_fd(sender, &polled)
+            ?: tpier_sender_send(sender, &sent, 1, NULL, PATIENTLY)
+            ?: tpier_sender_send(sender, &sent, 1, NULL, PATIENTLY)
+            ?: tpier_receiver_recv_many(receiver, 2, PATIENTLY, 0, records, &count)
+            ?: check_counting(tpier_record_find(records[count - 1], ""));
+
+    expect(status || count == 2 || *failed_call());
+    if (!status && count == 2) {
+        tpier_sender_close(sender, "its cause");
+        status = tpier_receiver_recv(receiver, PATIENTLY, &records[2]);
+        expect(status && status != TPIER_ERR_END);
+        if (status == TPIER_ERR_PEER_DIED && strstr(tpier_last_error(), "its cause"))
+            status = TPIER_OK;
+    }
+    for (size_t i = 0; i < count; i++)
+        tpier_record_release(records[i]);
+    tpier_receiver_release(receiver);
+    tpier_sender_release(sender);
+    tpier_tensor_release(sent.tensor);
+    return status;
+}
+
+/* The daemon goes by the ids that the socket was connected with. */
+static tpier_status connect_as_reader(tpier_connection **connection)
+{
+    expect(!setgroups(1, &(gid_t){ READERS_GROUP }) && !seteuid(READERS_GROUP + 1));
+
+    tpier_status status = scenario_connect(connection);
+    expect(!seteuid(0) && !prctl(PR_SET_DUMPABLE, 1));
+    return status;
+}
+
+static tpier_status serve_a_reader(tpier_connection *connection, DLDevice device)
+{
+    tpier_connection *reader = NULL;
+    tpier_tensor *private = NULL;
+    tpier_tensor *clone = NULL;
+    tpier_record *record = NULL;
+
+    (void)device;
+    tpier_status status =
+        counting(1, &private)
+            ?: put_tensor(connection, private, TPIER_OPTIONS(tpier_put_options, .writable = true))
+            ?: connect_as_reader(&reader) ?: tpier_key_get(reader, SCENARIO_NAME, NULL, &record)
+            ?: tpier_tensor_clone(reader, tpier_record_find(record, ""), NULL, &clone)
+            ?: check_counting(clone);
+
+    expect(!reader || tpier_connection_is_reader(reader));
+    expect(!record || tpier_tensor_describe(tpier_record_find(record, ""))->read_only);
+    tpier_tensor_release(clone);
+    tpier_record_release(record);
+    tpier_tensor_release(private);
+    tpier_connection_release(reader);
+    return status;
+}
+
+static bool count_gpu(const tpier_gpu_info *gpu, void *count)
+{
+    *(int *)count += gpu->bytes_used > 0;
+    return true;
+}
+
+/* What a program needs that uses CUDA itself. It releases its memory during a capture. */
+static tpier_status serve_cuda(tpier_connection *connection, DLDevice device)
+{
+    tpier_capture_guard *guard = NULL;
+    tpier_tensor *tensor = NULL;
+    tpier_tensor *pinned = NULL;
+    tpier_ipc_handle handle;
+    DLDevice located = HOST;
+    void *data = NULL;
+    int visible = 0;
+    int in_use = 0;
+
+    tpier_status status =
+        tpier_device_count_gpus(&visible) ?: make(connection, device, 1, 8, &tensor)
+            ?: tpier_connection_list_gpus(connection, count_gpu, &in_use)
+            ?: tpier_tensor_ipc_handle(tensor, &handle) ?: tpier_tensor_data(tensor, &data)
+            ?: tpier_device_locate(data, &located)
+            ?: make(connection, (DLDevice){ kDLCUDAHost }, 1, 8, &pinned)
+            ?: tpier_tensor_pin(pinned) ?: tpier_capture_guard_new(&guard);
+
+    expect(status || (visible == 1 && in_use == 1 && located.device_type == kDLCUDA));
+    tpier_tensor_release(pinned);
+    tpier_tensor_release(tensor);
+    tpier_capture_guard_release(guard);
+    return status;
+}
+
+/* A GPU may be using the memory for as long as the process lives, whatever became of its socket. */
+static tpier_status lose_a_socket(tpier_connection *other, DLDevice device)
+{
+    tpier_stats stats = { .size = sizeof stats };
+    tpier_connection *connection = NULL;
+    tpier_tensor *tensor = NULL;
+
+    tpier_status status = scenario_connect(&connection) ?: make(connection, device, 1, 8, &tensor);
+    if (!status) {
+        shutdown(connection->socket, SHUT_RDWR);
+        status = tpier_connection_flush(other) ?: tpier_connection_stats(other, &stats);
+    }
+    expect(status || stats.pinned_bytes_used);
+    tpier_tensor_release(tensor);
+    tpier_connection_release(connection);
+    return status;
+}
+
 /* What a process has as it forks. */
 struct belongings {
     tpier_connection *connection;
@@ -443,12 +650,18 @@ const struct scenario scenarios[N_SCENARIOS] = {
     { "copies", transpose_twice, { kDLCPU } },
     { "a channel", use_a_channel, { kDLCPU } },
     { "a request", make_a_request, { kDLCPU } },
-    { "an eviction", evict_a_key, { kDLCPU }, "128K" },
+    { "an eviction", evict_a_key, { kDLCPU }, "--host-limit=128K" },
     { "an interruption", interrupt_a_wait, { kDLCPU } },
     { "inspection", inspect, { kDLCPU } },
     { "a batch", copy_a_batch, { kDLCPU } },
+    { "terms", scale_by_itself, { kDLCPU } },
+    { "waiting", wake_waiters, { kDLCPU } },
+    { "a failed stream", fail_a_stream, { kDLCPU } },
+    { "a reader", serve_a_reader, { kDLCPU }, "--reader=@3100000", true },
     { "a fork", leave_a_child, { kDLCPU } },
     { "a pinned key", use_a_key, { kDLCUDAHost } },
+    { "a lost socket", lose_a_socket, { kDLCUDAHost } },
+    { "CUDA's handles", serve_cuda, { kDLCUDA } },
     { "copies on a GPU", transpose_twice, { kDLCUDA } },
     { "a batch on a GPU", copy_a_batch, { kDLCUDA } },
     { "a channel on a GPU", use_a_channel, { kDLCUDA } },

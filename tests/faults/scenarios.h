@@ -10,11 +10,12 @@ struct scenario {
     const char *name;
     tpier_status (*run)(tpier_connection *connection, DLDevice device);
     DLDevice device;
-    const char *host_limit;
+    const char *daemons_option;
+    bool needs_root;
 };
 
 enum {
-    N_SCENARIOS = 13
+    N_SCENARIOS = 19
 };
 
 extern const struct scenario scenarios[N_SCENARIOS];

@@ -9,6 +9,7 @@
 #include "tests/support/places.h"
 
 #include <signal.h>
+#include <sys/stat.h>
 
 static void play(const void *context)
 {
@@ -52,7 +53,7 @@ static void run(const void *context)
     const struct scenario *scenario = context;
 
     if (!daemon_pid) {
-        daemon_start("--host-limit", scenario->host_limit ?: "1G", "--pinned-limit=2M", NULL);
+        daemon_start("--host-limit=1G", "--pinned-limit=2M", scenario->daemons_option, NULL);
 
         tpier_connection *observer = connect_to_daemon();
         expect_soon(is_empty(observer));
@@ -67,6 +68,9 @@ static void run(const void *context)
 
 static void fail_scenario(const struct scenario *scenario, enum side side)
 {
+    if (scenario->needs_root && geteuid() != 0)
+        skip_test("needs root, to become another user");
+    ck_assert_int_eq(chmod(test_directory, 0755), 0);
     prepare_device(scenario->device);
     scenarios_prepare();
     fail_every_step(scenario->name, side, run, scenario);
