@@ -126,6 +126,7 @@ foreach name : [
                link_args: link_args.get(name, []),
                dependencies: [system_support, name == 'journal' ? daemon_core : []]),
     depends: test_needs,
+    priority: name in ['random_copies', 'copy_cases', 'kill'] ? 1 : 0, # the longest start first
     suite: 'system',
     kwargs: tap,
   )

@@ -29,7 +29,9 @@ def commit_working_tree(repository):
 
 def build_wheel(repository, directory):
     source = f"git+file://{repository}"
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "-w", directory, source], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "-q", "-w", directory, source], check=True
+    )
     (built,) = directory.iterdir()
     return built
 
