@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from harness import BUILD_DIR, SOURCE_DIR
+from interfaces import option_facts, python_facts
 
 BASELINE = SOURCE_DIR / "tests/compatibility.txt"
 LIBRARY = BUILD_DIR / "client/lib/libtpier.so"
@@ -140,12 +141,13 @@ def golden_facts(root):
 
 
 def facts_of(root=SOURCE_DIR, library=LIBRARY):
-    return dict([*symbol_facts(library), *header_facts(root), *golden_facts(root)])
+    in_c = [*symbol_facts(library), *header_facts(root), *golden_facts(root)]
+    return dict([*in_c, *python_facts(root), *option_facts()])
 
 
 def read_baseline():
     lines = BASELINE.read_text().splitlines()
-    return dict(line.split(": ") for line in lines if not line.startswith("#"))
+    return dict(line.split(": ", 1) for line in lines if not line.startswith("#"))
 
 
 def begins_with_its_size(struct, facts):
@@ -161,6 +163,8 @@ def has_only_grown(fact, old, new):
     if kind == "frame":
         is_the_daemons = int.from_bytes(bytes.fromhex(old[fact][:4]), "little") >= FIRST_REPLY
         return is_the_daemons and new[fact].startswith(old[fact])
+    if kind == "argument":
+        return new[fact].startswith(old[fact].replace("required", "default"))
     return False
 
 
@@ -178,6 +182,10 @@ def breaks(old, new):
             is_the_librarys = struct.endswith("_info") and not begins_with_its_size(struct, old)
             if offset < int(old.get(f"struct {struct}", 0)) and not is_the_librarys:
                 yield f"{fact} lies in bytes that earlier callers leave arbitrary"
+        elif new[fact].endswith("required"):
+            function = fact.removeprefix("argument ").partition("(")[0]
+            if f"python {function}" in old:
+                yield f"{fact} is required, and earlier callers do not give it"
 
 
 if __name__ == "__main__":

@@ -7,11 +7,14 @@ import subprocess
 import pytest
 from compatibility import LIBRARY, breaks, facts_of, read_baseline, symbol_facts
 from harness import BUILD_DIR, SOURCE_DIR
+from interfaces import options_in
 
 HEADER = "client/include/tpier.h"
 STATUSES = "util/include/tpier_status.h"
 WIRE = "tests/unit/wire-v1.golden"
 JOURNAL = "tests/unit/journal-v1.golden"
+PIER = "client/python/tensorpier/_pier.py"
+ERRORS = "client/python/tensorpier/_errors.py"
 
 
 def test_the_baseline_still_holds():
@@ -32,7 +35,13 @@ def edited(tmp_path):
     """Makes one replacement in a copy of the tree, and gives the copy's root."""
 
     def edit(path, old, new):
-        for directory in ("client/include", "util", "proto", "tests/unit"):
+        for directory in (
+            "client/include",
+            "client/python/tensorpier",
+            "util",
+            "proto",
+            "tests/unit",
+        ):
             shutil.copytree(SOURCE_DIR / directory, tmp_path / directory)
         text = (tmp_path / path).read_text()
         assert old in text
@@ -65,6 +74,12 @@ def appended(struct, field):
         ((WIRE, "\nDELETE ", "00\nDELETE "), "frame GET was"),
         ((WIRE, "\nGET ", "\n#GET "), "frame GET has gone"),
         ((JOURNAL, "\n18000000", "\n19000000"), "journal 1 was"),
+        ((PIER, "def holders(", "def owners("), "python tensorpier.Pier.holders has gone"),
+        ((PIER, "def holders(self, key", "def holders(self, name"), "holders(key) has gone"),
+        ((PIER, "def stats(self", "def stats(self, new"), "Pier.stats(new) is required"),
+        ((PIER, "def keys(self,", "def keys(self, new=0,"), "keys(prefix) was at 1"),
+        ((PIER, "missing_ok: bool = False", "missing_ok: bool = True"), "default False, and is"),
+        ((ERRORS, ", MemoryError)", ")"), "OutOfMemory(MemoryError) has gone"),
     ],
 )
 def test_an_incompatible_change_is_named(facts, edited, edit, complaint):
@@ -84,6 +99,8 @@ def test_an_incompatible_change_is_named(facts, edited, edit, complaint):
         appended("tpier_client_info", "bool new"),
         (STATUSES, "} tpier_status;", "TPIER_ERR_NEW } tpier_status;"),
         (WIRE, "\nKEY_PAGE ", "00\nKEY_PAGE "),
+        (PIER, "def stats(self", "def stats(self, new=0"),
+        (PIER, "def holders(self, key: str", "def holders(self, key: str = ''"),
     ],
 )
 def test_an_addition_passes(facts, edited, edit):
@@ -91,6 +108,19 @@ def test_an_addition_passes(facts, edited, edit):
 
     assert after != facts
     assert not list(breaks(facts, after))
+
+
+@pytest.mark.parametrize(
+    ("changed", "complaint"),
+    [
+        ("  -o, --out FILE  where", "option x --output has gone"),
+        ("  -o, --output  where", "option x -o was with a value, and is alone"),
+    ],
+)
+def test_a_changed_option_is_named(changed, complaint):
+    before = dict(options_in("x", "  -o, --output FILE  where"))
+
+    assert complaint in "\n".join(breaks(before, dict(options_in("x", changed))))
 
 
 @pytest.mark.parametrize(
