@@ -335,9 +335,19 @@ void links_retry(struct links *links)
     }
 }
 
+/* A HELLO may have been waiting in its socket since before that was accepted. */
+static struct link *oldest_silent(struct links *links)
+{
+    struct link *link;
+
+    while ((link = TAILQ_FIRST(&links->strangers)) && receive(link) && !link->is_stranger)
+        peer_mark_dirty(link->peer);
+    return link;
+}
+
 bool links_drop_stranger(struct links *links)
 {
-    struct link *link = TAILQ_FIRST(&links->strangers);
+    struct link *link = oldest_silent(links);
 
     if (!link)
         return false;

@@ -186,6 +186,20 @@ def test_the_silent_give_way_and_are_told_why(daemon, polite):
         assert_served(polite)
 
 
+def test_a_hello_that_is_yet_to_be_read_keeps_the_last_place(daemon, polite):
+    with contextlib.ExitStack() as stack:
+        for _ in range(CLIENTS - 2):
+            stack.enter_context(daemon.connect())
+        with daemon.stopped():
+            first, *later = (stack.enter_context(connect_silently(daemon.path)) for _ in range(3))
+            for connection in (first, *later):
+                connection.sendall(frame(Type.HELLO, 1, hello("prompt")))
+
+        assert first.recv(4096)[4:6] == Type.WELCOME.to_bytes(2, "little")
+        for connection in later:
+            assert f"limit of {CLIENTS} clients".encode() in connection.recv(4096)
+
+
 def test_a_log_that_nobody_reads_holds_nobody_up(runtime_dir, environment):
     def be_cut_off():
         with connect_silently(str(path)) as connection:
