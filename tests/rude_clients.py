@@ -141,11 +141,11 @@ def parks_descriptors(path):
 @kind
 def asks_for_descriptors(path):
     """Has a segment sent again and again, and never takes it."""
-    clients = [Client(path) for _ in range(2)]
-    tensor = clients[0].alloc((1,), UINT8)
-    clients[0].put("rude/small", {"": tensor})
+    client = Client(path)
+    tensor = client.alloc((1,), UINT8)
+    client.put("rude/small", {"": tensor})
     forget = frame(UNMAPPED, 0, struct.pack("<Q", tensor.segment))
-    send_until_held_back(clients, (forget + get_frame("rude/small")) * 1000)
+    send_until_held_back([client], (forget + get_frame("rude/small")) * 1000)
     yield from linger()
 
 

@@ -24,6 +24,7 @@ struct link {
     int events; /* being polled for */
     bool awaits_exit;
     bool shut_down;
+    bool is_held_up; /* the kernel will not take its next descriptor yet */
     bool is_queued;
     bool is_stranger;
     TAILQ_ENTRY(link) queue_link;
@@ -133,7 +134,7 @@ static void await_exit(struct links *links, struct peer *peer)
         peer->pidfd = -1;
         link->awaits_exit = true;
     } else if (status == TPIER_ERR_NO_MEMORY) {
-        links->has_unlinked = true;
+        links->must_retry = true;
     } else {
         peer_free(peer);
     }
@@ -242,6 +243,16 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     links->settle(links);
 }
 
+/* The kernel limits a user's descriptors in transit, and gives no sign when there is room again. */
+static void hold_up(struct link *link)
+{
+    if (!link->is_held_up)
+        log_frequent_warning("client %s (pid %d) must wait: more of this user's descriptors lie "
+                             "unread in sockets than the daemon's limit on open files",
+                             link->peer->name.text, link->peer->pid);
+    link->is_held_up = link->links->must_retry = true;
+}
+
 static void send_pending(struct link *link)
 {
     struct peer *peer = link->peer;
@@ -250,6 +261,11 @@ static void send_pending(struct link *link)
 
     if (outbox_pending(&peer->outbox) < before)
         peer->last_moved = link->links->core->memory.now;
+    if (failure == ETOOMANYREFS) {
+        hold_up(link);
+        return;
+    }
+    link->is_held_up = false;
     if (!failure)
         return;
 
@@ -275,7 +291,7 @@ static void flush(struct link *link)
 
     /* A peer that is dirty again is flushed again before the loop sleeps. */
     const bool is_heard = !peer->has_backlog && !peer_is_congested(peer);
-    int events = (is_heard ? UV_READABLE : 0) | (has_output ? UV_WRITABLE : 0);
+    int events = (is_heard ? UV_READABLE : 0) | (has_output && !link->is_held_up ? UV_WRITABLE : 0);
     if (events != link->events && !peer->dirty) {
         link->events = events;
         uv_poll_start(&link->poll, events, on_ready);
@@ -290,7 +306,7 @@ static void adopt(struct links *links, struct peer *child)
                               : link_open(links, child, child->new_socket);
 
     if (status == TPIER_ERR_NO_MEMORY) {
-        links->has_unlinked = true;
+        links->must_retry = true;
         return;
     }
     if (!status) {
@@ -324,13 +340,17 @@ void links_retry(struct links *links)
     struct peer *peer;
     struct peer *next;
 
-    if (!links->has_unlinked)
+    if (!links->must_retry)
         return;
-    links->has_unlinked = false;
+    links->must_retry = false;
     LIST_FOREACH_SAFE(peer, &links->core->peers.all, link, next) {
-        if (!peer->transport && peer->new_socket >= 0)
+        const struct link *link = peer->transport;
+
+        if (link && link->is_held_up)
+            peer_mark_dirty(peer);
+        else if (!link && peer->new_socket >= 0)
             adopt(links, peer);
-        else if (!peer->transport && peer->pidfd >= 0)
+        else if (!link && peer->pidfd >= 0)
             await_exit(links, peer);
     }
 }

@@ -16,7 +16,7 @@ struct links {
     TAILQ_HEAD(, link) queue;     /* those with a backlog, of which one gets a turn between polls */
     uv_idle_t turns;              /* runs while the queue has any */
     TAILQ_HEAD(, link) strangers; /* those that have not said HELLO, oldest first */
-    bool has_unlinked;            /* for lack of memory, some peer awaits links_retry() */
+    bool must_retry;              /* some peer awaits links_retry() */
 };
 
 void links_init(struct links *links, uv_loop_t *loop, struct core *core,
@@ -28,7 +28,7 @@ MUST_USE tpier_status link_open(struct links *links, struct peer *peer, int sock
 /* Sends what the dirty peers have to send, and links the ones that a fork has made. */
 void links_flush(struct links *links);
 
-/* Links the peers that could not be linked before, and have kept what they hold meanwhile. */
+/* Tries again to link peers, or send them descriptors. They have kept their holds meanwhile. */
 void links_retry(struct links *links);
 
 /* Makes room by hanging up on the oldest client that has not said HELLO. False if none is. */

@@ -23,7 +23,7 @@ struct server {
     uv_signal_t signals[2];
     uv_timer_t timer;
     int64_t timer_at;
-    int64_t retry_at; /* accepting, and linking peers */
+    int64_t retry_at; /* accepting, and links_retry() */
     int64_t exit_at;
     int64_t say_alive_at;
 };
@@ -54,7 +54,7 @@ static void settle(struct links *links)
     const int64_t now = server->core.memory.now;
 
     links_flush(links);
-    if (links->has_unlinked)
+    if (links->must_retry)
         server->retry_at = MIN(server->retry_at, now + RETRY_PAUSE);
     if (!core_is_unused(&server->core))
         server->exit_at = NEVER;

@@ -1,6 +1,7 @@
 """Whatever one client does, the others are served. `./dev bench rude` measures how quickly."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import resource
@@ -21,12 +22,25 @@ CLIENTS = DESCRIPTORS - 64
 FRAME_BUDGET = 512 * MIB
 FORK, RESUME = 0x0103, 0x0104
 LIMIT = 6
+PR_CAPBSET_DROP, CAP_SYS_ADMIN, CAP_SYS_RESOURCE = 24, 21, 24
+LIBC = ctypes.CDLL(None)
+
+
+def limit_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, [DESCRIPTORS] * 2)
+
+
+def limit_those_in_transit_too():
+    """Root is otherwise exempt. For other users, these calls fail."""
+    limit_descriptors()
+    for capability in (CAP_SYS_ADMIN, CAP_SYS_RESOURCE):
+        LIBC.prctl(PR_CAPBSET_DROP, ctypes.c_ulong(capability))
 
 
 class WatchedDaemon(Daemon):
     """A daemon with few descriptors, and what /proc says of it."""
 
-    def __init__(self, path, environment):
+    def __init__(self, path, environment, prepare):
         self.path = str(path)
         self.log = path.with_name("log")
         # ASan would otherwise keep what the daemon has freed.
@@ -36,7 +50,7 @@ class WatchedDaemon(Daemon):
                 [TPIERD, "--socket", path, "--host-limit", "16M"],
                 env=environment | {"ASAN_OPTIONS": options},
                 stderr=log,
-                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, [DESCRIPTORS] * 2),
+                preexec_fn=prepare,
             )
         self.proc = Path(f"/proc/{self.process.pid}")
 
@@ -71,8 +85,9 @@ def stat_of(pid):
 
 
 @pytest.fixture
-def daemon(runtime_dir, environment):
-    with WatchedDaemon(runtime_dir / "socket", environment) as started:
+def daemon(request, runtime_dir, environment):
+    prepare = getattr(request, "param", limit_descriptors)
+    with WatchedDaemon(runtime_dir / "socket", environment, prepare) as started:
         yield started
 
 
@@ -96,6 +111,12 @@ def assert_served(client):
         assert client.read(record.tensors[""]) == [1, 2, 3]
         assert client.put("polite", record.tensors) > record.version
         client.release(*record.tensors.values())
+
+
+def assert_rests(daemon):
+    before = daemon.cpu_seconds()
+    time.sleep(1)
+    assert daemon.cpu_seconds() - before < 0.25, "it spins"
 
 
 @pytest.mark.parametrize("kind", rude_clients.KINDS)
@@ -157,7 +178,30 @@ def test_a_connection_ties_up_few_descriptors(daemon, polite, kind):
     before = daemon.descriptors()
 
     with rude_clients.running(kind, daemon.path):
+        assert_served(polite)  # by which time the daemon has read the others too
         wait_until(lambda: daemon.descriptors() <= before + 100)
+
+
+@pytest.mark.parametrize("daemon", [limit_those_in_transit_too], indirect=True)
+def test_too_many_descriptors_in_transit_only_delay_a_client(daemon, polite):
+    status = (daemon.proc / "status").read_text()
+    if int(status.split("CapEff:")[1].split()[0], 16) & (
+        1 << CAP_SYS_ADMIN | 1 << CAP_SYS_RESOURCE
+    ):
+        pytest.skip("the daemon's capabilities exempt it from that limit")
+
+    with daemon.connect() as newcomer:
+        ours, theirs = socket.socketpair()
+        with ours, theirs, open(os.devnull) as anything:
+            for _ in range(2):
+                send_with(ours, b"\0", [anything.fileno()] * (DESCRIPTORS // 2 + 1))
+            newcomer.socket.sendall(get_frame("polite"))
+            wait_until(lambda: "unread in sockets" in daemon.log.read_text())
+            assert_rests(daemon)
+            assert_served(polite)
+
+        assert newcomer.receive()[0] == 1
+        assert_served(newcomer)
 
 
 def test_a_stopped_client_keeps_its_memory_until_it_is_killed(daemon, polite):
@@ -242,9 +286,7 @@ def test_a_daemon_out_of_descriptors_rests_and_recovers(daemon, polite):
 
         waiting = stack.enter_context(connect_silently(daemon.path))
         waiting.sendall(frame(Type.HELLO, 1, hello("waiting")))
-        before = daemon.cpu_seconds()
-        time.sleep(1)
-        assert daemon.cpu_seconds() - before < 0.25, "it spins"
+        assert_rests(daemon)
         assert_served(polite)
         with pytest.raises(RefusalError, match="open files"):
             latecomer.get("polite")
