@@ -9,6 +9,7 @@ import termios
 import numpy as np
 import pytest
 from harness import wait_until
+from pausing import put_around
 from safetensors.numpy import save
 from tensor_files import counting, npy_bytes, npy_header, raw_npy
 
@@ -108,6 +109,25 @@ def test_a_put_that_ends_between_tensors_keeps_the_old_record(tpier, number):
     wait_until(lambda: tpier.json("stats")["blocks"] == 1)
     assert tpier.json("ls") == before
     assert tpier.get("x") == ARRAY
+
+
+@pytest.mark.parametrize("length", [1 << 16, 10], ids=["as long", "shorter"])
+def test_a_file_that_is_saved_again_meanwhile_publishes_nothing(tpier, tmp_path, length):
+    path = tmp_path / "x.npy"
+    np.save(path, np.zeros(1 << 16))
+    os.utime(path, (0, 0))  # The clock may not tick between two saves.
+    status, message = put_around(tpier, path, lambda: np.save(path, np.ones(length)))
+    assert "it has changed" in message
+    assert status == 1
+    assert tpier.listed() == []
+
+
+def test_a_file_that_is_renamed_over_meanwhile_loads_as_it_was(tpier, tmp_path):
+    old, new = tmp_path / "old.npy", tmp_path / "new.npy"
+    np.save(old, np.zeros(1 << 16))
+    np.save(new, np.ones(1 << 16))
+    assert put_around(tpier, old, lambda: new.rename(old)) == (0, "")
+    assert tpier.get("x") == npy_bytes(np.zeros(1 << 16))
 
 
 def test_errors_name_their_cause(tpier, tmp_path):

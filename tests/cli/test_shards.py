@@ -3,12 +3,11 @@
 import json
 import os
 import resource
-import signal
 
 import numpy as np
 import pytest
-from harness import PATIENCE_S, wait_until
 from huggingface_hub.serialization import split_state_dict_into_shards_factory
+from pausing import put_around
 from safetensors.numpy import load, save
 from tensor_files import counting, npy_bytes
 
@@ -170,22 +169,7 @@ def test_an_index_needs_a_directory(offline, tmp_path):
 def test_a_shard_that_is_replaced_meanwhile_publishes_nothing(tpier, tmp_path):
     write_checkpoint(tmp_path, {"1": {"a": A}, "2": {"b": B}})
     (tmp_path / "new").write_bytes(save({"b": B + 1}))
-    daemon = tpier.json("stats")["pid"]
-
-    # put connects after it has read the headers, and a stopped daemon keeps it from going on.
-    os.kill(daemon, signal.SIGSTOP)
-    try:
-        process = tpier.start("put", "model", INDEX, stdin=None)
-        wait_until(lambda: str(tpier.environment["TPIER_SOCKET"]) in waiting_connections())
-        (tmp_path / "new").rename(tmp_path / "2")
-    finally:
-        os.kill(daemon, signal.SIGCONT)
-    assert b"shard '2': it has changed" in process.communicate(timeout=PATIENCE_S)[1]
-    assert process.returncode == 1
+    status, message = put_around(tpier, INDEX, lambda: (tmp_path / "new").rename(tmp_path / "2"))
+    assert "shard '2': it has changed" in message
+    assert status == 1
     assert tpier.listed() == []
-
-
-def waiting_connections():
-    """The addresses at which a connection has not been accepted, and so has no inode."""
-    with open("/proc/net/unix", errors="replace") as table:
-        return [row[-1] for row in map(str.split, table) if row[6] == "0"]

@@ -34,22 +34,31 @@ void input_close(struct input *input)
     input->stream = NULL;
 }
 
-static bool is_unchanged(const struct stat *now, const struct stat *then)
+static bool check_same(const struct stat *now, const struct stat *then)
 {
-    return now->st_dev == then->st_dev && now->st_ino == then->st_ino &&
-           now->st_size == then->st_size && now->st_mtim.tv_sec == then->st_mtim.tv_sec &&
-           now->st_mtim.tv_nsec == then->st_mtim.tv_nsec;
+    return (now->st_dev == then->st_dev && now->st_ino == then->st_ino &&
+            now->st_size == then->st_size && now->st_mtim.tv_sec == then->st_mtim.tv_sec &&
+            now->st_mtim.tv_nsec == then->st_mtim.tv_nsec) ||
+           fail("it has changed since its header was read; try again once it is written");
+}
+
+bool input_check_unchanged(const struct input *input)
+{
+    struct stat now;
+
+    if (!input->sized)
+        return true;
+    if (fstat(fileno(input->stream), &now) != 0)
+        return fail("cannot read it: %s", strerror(errno));
+    return check_same(&now, &input->as_opened);
 }
 
 bool input_reopen(struct input *input, const char *path)
 {
     const struct input before = *input;
 
-    if (!input_open(input, path))
-        return false;
-    if (!is_unchanged(&input->as_opened, &before.as_opened))
-        return fail("it has changed since its header was read");
-    return input_skip(input, input->left - before.left);
+    return input_open(input, path) && check_same(&input->as_opened, &before.as_opened) &&
+           input_skip(input, input->left - before.left);
 }
 
 bool input_skip(struct input *input, uint64_t size)

@@ -197,8 +197,14 @@ static bool load_tensors(struct loader *loader, struct source_file *file)
 
 static bool load_file(struct loader *loader, struct source_file *file)
 {
-    bool ok = source_file_resume(file) && load_tensors(loader, file);
+    bool ok = source_file_resume(file);
 
+    if (ok) {
+        const bool loaded = load_tensors(loader, file);
+
+        /* A writer tears what was read, and is also the cause to give if the file ended early. */
+        ok = input_check_unchanged(&file->input) && loaded;
+    }
     input_close(&file->input);
     return ok || fail_within_shard(file);
 }
