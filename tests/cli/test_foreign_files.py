@@ -1,6 +1,8 @@
 """Files of other formats are refused with advice, and that advice works."""
 
+import bz2
 import io
+import lzma
 import re
 import zipfile
 
@@ -60,6 +62,13 @@ OTHERS = {
     "cut before the name": (archive_of("x.npy")[:20], "a zip archive"),
     "cut in the name": (archive_of("x.npy")[:32], "a zip archive"),
     "Zstandard": (b"\x28\xb5\x2f\xfd and so on", "zstdcat"),
+    "xz": (lzma.compress(b"contents", preset=0), "xzcat"),
+    "bzip2": (bz2.compress(b"contents"), "bzcat"),
+    "an error page": (b"<!DOCTYPE html><title>404</title>", "failed download"),
+    "a login page": (b"<!doctype html><title>Log in</title>", "failed download"),
+    "a proxy's page": (b"<html><title>502</title>", "failed download"),
+    "a table": (b"1,2\r\n3,4\r\n", "numpy.loadtxt"),
+    "text with a brace where a header's is": (b"```json\n{}\n```", "it is text"),
     "GGUF": (b"GGUF\x03\0\0\0 and so on", "GGUF"),
     "HDF5": (b"\x89HDF\r\n\x1a\n and so on", "HDF5"),
 }

@@ -1,5 +1,6 @@
 #include "files/foreign.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #define ZIP_MAGIC "PK\x03\x04"
@@ -9,6 +10,10 @@
 #define PT_VERDICT                                                          \
     "a PyTorch checkpoint, which is a pickle; convert its state dict with " \
     "safetensors.torch.save_file(torch.load(FILE, weights_only=True), 'x.safetensors')"
+#define PAGE_VERDICT "a web page, as a failed download leaves; fetch the file itself"
+#define TEXT_VERDICT                                                                    \
+    "text, so neither a .npy nor a .safetensors file; convert a table of numbers with " \
+    "numpy.loadtxt and numpy.save"
 
 enum {
     ZIP_NAME_SIZE_AT = 26,
@@ -28,9 +33,14 @@ static const struct {
     { "\x80", "a Python pickle; save its tensors as .safetensors" },
     { "\x1f\x8b", "compressed with gzip; pipe it through zcat" },
     { "\x28\xb5\x2f\xfd", "compressed with Zstandard; pipe it through zstdcat" },
+    { "\xfd\x37zXZ", "compressed with xz; pipe it through xzcat" },
+    { "BZh", "compressed with bzip2; pipe it through bzcat" },
     { "\x89HDF", "an HDF5 file; save its tensors as .safetensors" },
     { "GGUF", "a GGUF file; use the model's .safetensors files" },
     { "version ", "a Git LFS pointer; fetch the file itself with 'git lfs pull'" },
+    { "<!DOCTYP", PAGE_VERDICT },
+    { "<!doctyp", PAGE_VERDICT },
+    { "<html", PAGE_VERDICT },
 };
 
 static bool begins_with(const char preamble[PREAMBLE_SIZE], const char *magic)
@@ -41,6 +51,14 @@ static bool begins_with(const char preamble[PREAMBLE_SIZE], const char *magic)
 static bool ends_with(const char *text, size_t size, const char *ending)
 {
     return size >= strlen(ending) && strcmp(text + size - strlen(ending), ending) == 0;
+}
+
+static bool is_text(const char preamble[PREAMBLE_SIZE])
+{
+    for (size_t i = 0; i < PREAMBLE_SIZE; i++)
+        if (!isprint((unsigned char)preamble[i]) && !isspace((unsigned char)preamble[i]))
+            return false;
+    return true;
 }
 
 /* The name of an archive's first member tells who wrote it. NULL if neither NumPy nor PyTorch. */
@@ -71,5 +89,7 @@ bool refuse_foreign(struct input *input, const char preamble[PREAMBLE_SIZE])
     for (size_t i = 0; !verdict && i < ARRAY_SIZE(foreign_formats); i++)
         if (begins_with(preamble, foreign_formats[i].magic))
             verdict = foreign_formats[i].verdict;
+    if (!verdict && is_text(preamble))
+        verdict = TEXT_VERDICT;
     return !verdict || fail("it is %s", verdict);
 }

@@ -18,10 +18,15 @@ bool input_open(struct input *input, const char *path)
     if (!input->stream)
         return fail("cannot open it: %s", strerror(errno));
 
+    const bool is_known = fstat(fileno(input->stream), status) == 0;
+    if (is_known && S_ISDIR(status->st_mode))
+        return fail("it is a directory; name a file in it, such as model.safetensors, or "
+                    "model.safetensors.index.json for a sharded checkpoint");
+
     /* Standard input may be a file of which someone has read the beginning. */
     off_t position = ftello(input->stream);
-    input->sized = position >= 0 && fstat(fileno(input->stream), status) == 0 &&
-                   S_ISREG(status->st_mode) && status->st_size >= position;
+    input->sized =
+        position >= 0 && is_known && S_ISREG(status->st_mode) && status->st_size >= position;
     if (input->sized)
         input->left = (uint64_t)(status->st_size - position);
     return true;

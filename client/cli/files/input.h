@@ -13,7 +13,7 @@ struct input {
     struct stat as_opened;
 };
 
-/* The path "-" is standard input. */
+/* The path "-" is standard input. Close it on failure too. */
 MUST_USE bool input_open(struct input *input, const char *path);
 void input_close(struct input *input);
 
