@@ -184,6 +184,14 @@ def test_a_structure_is_only_ever_read_as_json(pier, structure):
         pier.get("key")
 
 
+def test_a_tensor_that_the_structure_omits_is_not_lost_in_silence(pier):
+    tensors = {"0": pier.empty(1), "added": pier.empty(1)}
+    meta = {"tensorpier.structure": '{"list":[{"tensor":"0"}]}'}
+    pier._connection.put("key", tensors, meta, False, None, 0, False, False)
+    with pytest.raises(tp.Error, match=r"tensor 'added'.*drop that metadata entry"):
+        pier.get("key")
+
+
 def test_setdefault_ends_when_its_value_expires_at_once(pier):
     with pytest.raises(tp.NotFound):
         pier.setdefault("key", np.ones(1), ttl=1e-9)

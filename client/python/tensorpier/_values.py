@@ -12,6 +12,10 @@ from typing import Any
 from tensorpier._errors import Error, InvalidArgument, WrongType
 
 STRUCTURE_KEY = "tensorpier.structure"
+_STALE_STRUCTURE = (
+    f"the record's {STRUCTURE_KEY} does not describe its tensors; "
+    "whoever adds, removes or renames one must drop that metadata entry"
+)
 _SCALARS = (str, int, float, type(None))
 
 # The types that have turned out to be leaves. Telling that anew takes a microsecond.
@@ -102,10 +106,14 @@ def _implied(names: dict[str, Any]) -> Any:
 def rebuild(tensors: dict[str, Any], structure: str | None) -> Any:
     if structure is None:
         return tensors[""] if len(tensors) == 1 and "" in tensors else tensors
+    unplaced = tensors.copy()
     try:
-        return _build(json.loads(structure), tensors)
+        value = _build(json.loads(structure), unplaced)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise Error(f"the record's {STRUCTURE_KEY} does not describe its tensors") from error
+        raise Error(_STALE_STRUCTURE) from error
+    if unplaced:
+        raise Error(f"tensor {next(iter(unplaced))!r}: {_STALE_STRUCTURE}")
+    return value
 
 
 def _build(node: Any, tensors: dict[str, Any]) -> Any:
@@ -113,7 +121,7 @@ def _build(node: Any, tensors: dict[str, Any]) -> Any:
         return node
     ((kind, contents),) = node.items()
     if kind == "tensor":
-        return tensors[contents]
+        return tensors.pop(contents)
     if kind == "dict":
         return {key: _build(item, tensors) for key, item in contents}
     return {"list": list, "tuple": tuple}[kind](_build(item, tensors) for item in contents)
