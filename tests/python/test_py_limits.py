@@ -1,6 +1,7 @@
 """Each limit works at its value. Past one, the error names it, before anything is copied."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ RECORDS = {
         dict.fromkeys(map(str, range(262145)), ""),
     ),
     "metadata passes the limit of 16 MiB": lambda _: (VAST, {"k": "v" * (16 << 20)}),
+    "limit of 16 MiB.*give long text as bytes": lambda _: ([VAST, "v" * (16 << 20)], None),
 }
 
 
@@ -82,3 +84,18 @@ def test_33_dimensions(pier):
         pier.empty([1] * 33, "uint8")
     with pytest.raises(ValueError, match=r"tensor 'deep'.*limit of 32"):
         pier.put("key", {"first": VAST, "deep": np.zeros([1] * 33)})
+
+
+@pytest.mark.parametrize(
+    ("end", "option", "most"), [("sender", "capacity", 1048576), ("receiver", "keep_last", 1048575)]
+)
+def test_a_count_that_was_meant_as_no_limit(pier, end, option, most):
+    open_end = getattr(pier, end)
+    for count, message in [
+        (0, f"{option} must be at least 1"),
+        (most + 1, f"passes the limit of {most}"),
+        (sys.maxsize, f"{option} {sys.maxsize} passes the limit of {most}"),
+    ]:
+        with pytest.raises(tp.InvalidArgument, match=message):
+            open_end("channel", **{option: count})
+    open_end("channel", **{option: most}).close()

@@ -20,6 +20,7 @@ _NO_SPIN = 1
 _DURABILITY = {None: 0, False: 1, True: 2}
 _COPY_POLICIES = {None: 0, True: 1, False: 2}
 
+MOST_UNREAD = 1 << 20  # a channel's greatest capacity
 _MOST_AT_ONCE = 1 << 20
 
 
@@ -76,13 +77,15 @@ def _import_leaves(leaves: dict[str, Any], stream: int) -> None:
                 raise
 
 
-def _count(value: Any, what: str, least: int = 1) -> int:
+def _count(value: Any, what: str, least: int = 1, most: int = _ENDLESS - 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise WrongType(f"{what} is an integer, and not {value!r}") from None
-    if not least <= number < _ENDLESS:
-        raise InvalidArgument(f"{what} cannot be {number}")
+    if number < least:
+        raise InvalidArgument(f"{what} must be at least {least}, and not {number}")
+    if number > most:
+        raise InvalidArgument(f"{what} {number} passes the limit of {most}")
     return number
 
 
@@ -129,7 +132,7 @@ class Sender(_End):
         self._end = _core.SendingEnd(
             connection,
             channel,
-            0 if capacity is None else _count(capacity, "capacity"),
+            0 if capacity is None else _count(capacity, "capacity", most=MOST_UNREAD),
             _DURABILITY[_optional_flag(durable)],
             _spin(spin),
         )
@@ -323,7 +326,7 @@ class Receiver(_End):
             connection,
             channel,
             group,
-            0 if keep_last is None else _count(keep_last, "keep_last"),
+            0 if keep_last is None else _count(keep_last, "keep_last", most=MOST_UNREAD - 1),
             _ENDLESS if expect_senders is None else _count(expect_senders, "expect_senders"),
             writable,
             _spin(spin),

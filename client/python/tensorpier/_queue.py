@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorpier import _core, _leaving
-from tensorpier._channels import Receiver, Sender
+from tensorpier._channels import MOST_UNREAD, Receiver, Sender
 from tensorpier._daemon import with_shared_connection
 from tensorpier._errors import Closed, Disconnected, Timeout
 from tensorpier._objects import pack, unpack
@@ -26,7 +26,6 @@ Item = TypeVar("Item")
 End = TypeVar("End", Sender, Receiver)
 
 _PREFIX = "tensorpier/queues/"
-_MOST_ITEMS = 1 << 20  # a channel's greatest capacity
 _SILENT_WAIT_S = 5.0
 
 
@@ -92,7 +91,7 @@ class Queue(Generic[Item]):
 
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         del ctx  # any start method will do
-        capacity = _MOST_ITEMS if maxsize <= 0 else min(maxsize, _MOST_ITEMS)
+        capacity = MOST_UNREAD if maxsize <= 0 else min(maxsize, MOST_UNREAD)
         channel = f"{_PREFIX}{os.getpid()}-{os.urandom(8).hex()}"
 
         def create(connection: _core.Connection) -> None:
@@ -130,13 +129,13 @@ class Queue(Generic[Item]):
         sender, value, patience = self._sender(), pack(obj), _patience(block, timeout)
 
         # Programs count on such a put not to wait, and so may get nothing until it has returned.
-        if patience is None and self._ends.place.capacity == _MOST_ITEMS:
+        if patience is None and self._ends.place.capacity == MOST_UNREAD:
             try:
                 return sender.send(value, _SILENT_WAIT_S, copy=True)
             except Timeout:
                 warnings.warn(
                     "put is waiting, though the queue has no maxsize: its items have filled the "
-                    f"daemon's store (--host-limit), or number {_MOST_ITEMS:,}",
+                    f"daemon's store (--host-limit), or number {MOST_UNREAD:,}",
                     RuntimeWarning,
                     stacklevel=2,
                 )

@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tensorpier import _core
 from tensorpier._errors import Error, InvalidArgument, WrongType
 
 STRUCTURE_KEY = "tensorpier.structure"
@@ -16,6 +17,7 @@ _STALE_STRUCTURE = (
     f"the record's {STRUCTURE_KEY} does not describe its tensors; "
     "whoever adds, removes or renames one must drop that metadata entry"
 )
+_LARGE_STRUCTURE = 1 << 20
 _SCALARS = (str, int, float, type(None))
 
 # The types that have turned out to be leaves. Telling that anew takes a microsecond.
@@ -34,8 +36,21 @@ def flatten_with_meta(
 
     leaves, structure = _flatten(value)
     if structure is not None:
+        if len(structure) > _LARGE_STRUCTURE:
+            _check_size(structure)
         entries[STRUCTURE_KEY] = structure
     return leaves, entries
+
+
+def _check_size(structure: str) -> None:
+    """The library's message alone would blame metadata that the caller never gave."""
+    try:
+        _core.check_record({}, {STRUCTURE_KEY: structure})
+    except InvalidArgument as error:
+        raise InvalidArgument(
+            f"{error}: the value's strings, numbers and nesting are stored there, and take "
+            f"{len(structure):,} bytes; give long text as bytes, and many numbers as an array"
+        ) from None
 
 
 def blame(error: Error, name: str) -> None:
