@@ -278,8 +278,8 @@ void channel_retire(struct channel *channel, const char *why)
     const uint64_t unread = count_unread(channel);
 
     if (unread)
-        log_warning("channel %s %s, with %" PRIu64 " unread record%s", channel_label(channel).text,
-                    why, unread, unread == 1 ? "" : "s");
+        log_frequent_warning("channel %s %s, with %" PRIu64 " unread record%s",
+                             channel_label(channel).text, why, unread, unread == 1 ? "" : "s");
     channel->channels->discarded += unread;
     channel->channels->count--;
     channel->is_named = false;

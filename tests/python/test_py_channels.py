@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import tensorpier as tp
-from harness import PATIENCE_S
+from harness import PATIENCE_S, Daemon
 
 
 @pytest.fixture
@@ -280,3 +280,19 @@ def test_mistakes_are_named_and_lose_nothing(pier):
             tx.send(2)
         assert list(rx) == [0, 1]
     assert pier.stats().items() >= {"channels": 0, "host_bytes_used": 0}.items()
+
+
+def test_discarded_records_are_all_counted_but_do_not_fill_the_log(runtime_dir, environment):
+    path, log = runtime_dir / "socket", runtime_dir / "log"
+    with (
+        log.open("w") as errors,
+        Daemon(path, environment, stderr=errors),
+        tp.connect(str(path)) as pier,
+    ):
+        for _ in range(300):
+            with pier.sender("c") as tx:
+                tx.send(0)
+            pier.delete_channel("c")
+        assert pier.stats()["records_discarded"] == 300
+
+    assert 100 <= log.read_text().count("with 1 unread record") <= 200
