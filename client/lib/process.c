@@ -3,6 +3,7 @@
 #include "client/lib/channel/end.h"
 #include "client/lib/openings.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 /* It also guards each connection's list of ends, and comes before every other lock. */
@@ -27,6 +28,14 @@ static bool open_pair(int parent, int pair[2])
     fd_close(&pair[0]);
     fd_close(&pair[1]);
     return false;
+}
+
+/* The daemon then shuts its side, and discards what it is sent. One that has gone hangs up. */
+static bool was_cut_off(int socket)
+{
+    struct pollfd state = { .fd = socket, .events = POLLRDHUP };
+
+    return poll(&state, 1, 0) == 1 && state.revents == POLLRDHUP;
 }
 
 static void lock_all(tpier_connection *connection)
@@ -59,7 +68,8 @@ static void before_fork(void)
         connection->forks++;
         if (!connection->greeted || !connection->references)
             continue;
-        if (connection->failure.status || !open_pair(connection->socket, pair)) {
+        if (connection->failure.status || was_cut_off(connection->socket) ||
+            !open_pair(connection->socket, pair)) {
             /* The child will share this socket, so these last until both have closed it. */
             ledger_keep_for_good(&connection->ledger);
             connection->unannounced_fork = connection->forks;
@@ -118,8 +128,8 @@ static void take_over(tpier_connection *connection)
     if (connection->socket < 0)
         connection_fail(connection,
                         error_set(TPIER_ERR_CONNECTION,
-                                  "no file descriptor was left to carry this connection "
-                                  "across fork(); open a new one"));
+                                  "this connection did not carry across fork(), since no file "
+                                  "descriptor was left or it had been cut off; open a new one"));
 }
 
 static void in_child(void)

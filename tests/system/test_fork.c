@@ -1,6 +1,8 @@
+#include "client/lib/connection.h"
 #include "tests/support/daemon.h"
 #include "util/macros.h"
 
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -259,6 +261,35 @@ START_TEST(without_a_spare_descriptor_the_childs_memory_is_still_safe)
 }
 END_TEST
 
+/* The library learns of that only with its next call, and the daemon would discard the FORK. */
+START_TEST(the_child_of_a_connection_that_was_cut_off_is_safe)
+{
+    static const uint8_t bad_frame[PROTO_HEADER_SIZE];
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *tensor = filled(connection, SIZE, 1);
+
+    require(write(connection->socket, bad_frame, sizeof bad_frame) == sizeof bad_frame);
+    require(poll(&(struct pollfd){ connection->socket, POLLRDHUP }, 1, -1) == 1);
+
+    struct child child = child_fork();
+    if (!child.pid) {
+        child_await_signal(&child);
+        ck_assert(is_filled(connection, tensor, 1));
+        assert_fails(tpier_connection_flush(connection), TPIER_ERR_CONNECTION, "across fork");
+        child_exit();
+    }
+    tpier_tensor_release(tensor);
+    tpier_connection_release(connection);
+
+    connection = connect_to_daemon();
+    scribble(connection);
+    child_signal(&child);
+    child_join(&child);
+    eventually(stats_of(connection).blocks == 0);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 static atomic_bool stop_churning;
 
 static void *churn(void *connection)
@@ -313,5 +344,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_fork_that_the_daemon_never_hears_of_is_safe);
     tcase_add_test(tests, exec_lets_go);
     tcase_add_test(tests, without_a_spare_descriptor_the_childs_memory_is_still_safe);
+    tcase_add_test(tests, the_child_of_a_connection_that_was_cut_off_is_safe);
     tcase_add_test(tests, forking_amid_other_threads_calls);
 }
