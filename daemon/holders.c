@@ -23,16 +23,21 @@ static void rank_holder(struct holder *largest, struct holder holder)
         largest[place] = holder;
 }
 
-/* Neighbouring views of one block count once, and a record for no more than is in use. */
+/* A block counts once, however many of the record's tensors lie in it. */
 static uint64_t record_bytes_in(const struct stored_record *record, struct budget budget)
 {
     uint64_t bytes = 0;
 
+    for (uint32_t i = 0; i < record->n_tensors; i++) {
+        struct block *block = record->blocks[i];
+
+        if (!block->counted && block_draws_on(block, budget))
+            bytes += block->address.size;
+        block->counted = true;
+    }
     for (uint32_t i = 0; i < record->n_tensors; i++)
-        if (block_draws_on(record->blocks[i], budget) &&
-            (i == 0 || record->blocks[i] != record->blocks[i - 1]))
-            bytes += record->blocks[i]->address.size;
-    return MIN(bytes, budget_used(budget));
+        record->blocks[i]->counted = false;
+    return bytes;
 }
 
 static void rank_keys(struct holder *largest, const struct keys *keys, struct budget budget)

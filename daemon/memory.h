@@ -49,6 +49,7 @@ struct block {
     struct account *account; /* that pays for it, or NULL */
     uint64_t references;
     bool ready;        /* its memory is backed, and it has been handed out */
+    bool counted;      /* scratch: already in a sum over a record's blocks */
     uint64_t lent;     /* references from channels, whose members use it without holds */
     struct ring *ring; /* if it is leased with a slot, which any second reference pins */
     uint32_t slot;

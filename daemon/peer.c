@@ -283,7 +283,8 @@ tpier_status pending_begin(struct pending *pending, struct peer *peer, uint64_t 
 {
     if (peer->n_pending == LIMIT_PENDING_REQUESTS)
         return error_set(TPIER_ERR_LIMIT,
-                         "this request passes the limit of %d unanswered requests on a connection",
+                         "this request passes the limit of %d unanswered requests on a "
+                         "connection; open another",
                          LIMIT_PENDING_REQUESTS);
     *pending = (struct pending){ .peer = peer, .id = id };
     LIST_INSERT_HEAD(&peer->pending, pending, link);

@@ -12,7 +12,9 @@ tpier_status prefix_qualify(const tpier_connection *connection, const char *what
         (struct span){ (uint8_t *)full->text, strlen(connection->key_prefix) + strlen(prefix) };
     if (full->span.size < sizeof full->text)
         stpcpy(stpcpy(full->text, connection->key_prefix), prefix);
-    return name_check(what, full->span);
+
+    const tpier_status status = name_check(what, full->span);
+    return status && *connection->key_prefix ? error_prefix(status, "with its namespace") : status;
 }
 
 tpier_status name_qualify(const tpier_connection *connection, const char *what, const char *name,

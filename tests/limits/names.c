@@ -44,6 +44,7 @@ START_TEST(names_have_up_to_1024_bytes)
     assert_ok(tpier_key_delete(named, name_of_size(1020)));
     assert_fails(try_put(named, name_of_size(1021), tensor, NULL, NULL), TPIER_ERR_LIMIT,
                  NAME_LIMIT);
+    assert_contains(tpier_last_error(), "with its namespace");
     tpier_connection_release(named);
     tpier_tensor_release(tensor);
 }

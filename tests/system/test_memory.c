@@ -94,6 +94,30 @@ START_TEST(a_full_store_names_its_largest_holders)
 }
 END_TEST
 
+START_TEST(a_holders_blocks_count_once_each)
+{
+    daemon_start("--host-limit", "8M", NULL);
+
+    tpier_connection *connection = connect_to_daemon();
+    tpier_tensor *one = filled(connection, MIB, 1);
+    tpier_tensor *other = filled(connection, MIB, 2);
+    tpier_tensor *held = filled(connection, 5 * MIB, 3);
+    const tpier_named_tensor views[] = { { "a", one }, { "b", other }, { "c", one } };
+    tpier_record *record;
+
+    assert_ok(tpier_record_new(views, ARRAY_SIZE(views), NULL, 0, &record));
+    assert_ok(tpier_key_put(connection, "first", record, NULL, NULL));
+    assert_ok(tpier_key_put(connection, "second", record, NULL, NULL));
+    assert_fails(try_alloc(connection, UINT8, DIMS(2 * MIB)), TPIER_ERR_FULL, "'first' with 2 MiB");
+    assert_contains(tpier_last_error(), "'second' with 2 MiB");
+    tpier_record_release(record);
+    tpier_tensor_release(held);
+    tpier_tensor_release(other);
+    tpier_tensor_release(one);
+    tpier_connection_release(connection);
+}
+END_TEST
+
 START_TEST(impossible_allocations_are_refused)
 {
     tpier_connection *connection = connect_to_daemon();
@@ -181,6 +205,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, freed_blocks_coalesce_and_are_reused_warm);
     tcase_add_loop_test(tests, zeroed_memory_hides_what_was_there, 0, 5);
     tcase_add_test(tests, a_full_store_names_its_largest_holders);
+    tcase_add_test(tests, a_holders_blocks_count_once_each);
     tcase_add_test(tests, impossible_allocations_are_refused);
     tcase_add_test(tests, a_tensor_costs_no_descriptor);
     tcase_add_test(tests, an_idle_clients_memory_goes_back_to_the_system);
