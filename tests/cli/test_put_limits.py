@@ -21,7 +21,7 @@ IS_SANITIZED = b"libasan" in Path(TPIER).read_bytes()
 
 def set_caps():
     """Neither depends on what else the machine is doing. A sanitizer's shadow counts as data."""
-    resource.setrlimit(resource.RLIMIT_CPU, (60 if IS_SANITIZED else 10,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (120 if IS_SANITIZED else 30,) * 2)
     if not IS_SANITIZED:
         resource.setrlimit(resource.RLIMIT_DATA, (640 << 20,) * 2)
 

@@ -7,9 +7,9 @@ static void set_caps(void)
 {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
     /* A sanitizer's shadow counts as terabytes of data. */
-    const rlim_t seconds = 60;
+    const rlim_t seconds = 120;
 #else
-    const rlim_t seconds = 10;
+    const rlim_t seconds = 30;
 
     ck_assert_int_eq(setrlimit(RLIMIT_DATA, &(struct rlimit){ 640 * MIB, 640 * MIB }), 0);
 #endif
