@@ -1,5 +1,7 @@
 #include "tests/support/places.h"
 
+#include "util/macros.h"
+
 #ifdef CUDA_SIM_DIR
 #include "tests/sim/framework.h"
 #endif
