@@ -6,6 +6,7 @@
 #include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -148,6 +149,61 @@ int count_mappings(pid_t pid, const char *name)
         count += strstr(line, name) != NULL;
     fclose(maps);
     return count;
+}
+
+enum {
+    IS_OPEN = 1,
+    IS_MAPPED = 2,
+};
+
+struct segments_seen {
+    unsigned long inodes[32];
+    int ways[32];
+    int count;
+};
+
+static void see_segment(struct segments_seen *seen, unsigned long inode, int way)
+{
+    int i = 0;
+
+    while (i < seen->count && seen->inodes[i] != inode)
+        i++;
+    expect(i < (int)ARRAY_SIZE(seen->inodes));
+    seen->count = MAX(seen->count, i + 1);
+    seen->inodes[i] = inode;
+    seen->ways[i] |= way;
+}
+
+bool segments_are_whole(pid_t daemon)
+{
+    struct segments_seen seen = { 0 };
+    struct stat file;
+    char text[400];
+
+    snprintf(text, sizeof text, "/proc/%d/fd", daemon);
+    DIR *listing = opendir(text);
+    expect(listing);
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        const ssize_t size = readlinkat(dirfd(listing), entry->d_name, text, sizeof text - 1);
+
+        text[MAX(size, 0)] = '\0';
+        if (is_segment(text) && fstatat(dirfd(listing), entry->d_name, &file, 0) == 0)
+            see_segment(&seen, file.st_ino, IS_OPEN);
+    }
+    closedir(listing);
+
+    snprintf(text, sizeof text, "/proc/%d/maps", daemon);
+    FILE *maps = fopen(text, "re");
+    expect(maps);
+    for (int at = 0; fgets(text, sizeof text, maps);)
+        if (is_segment(text) && sscanf(text, "%*s %*s %*s %*s %n", &at) == 0)
+            see_segment(&seen, strtoul(text + at, NULL, 10), IS_MAPPED);
+    fclose(maps);
+
+    for (int i = 0; i < seen.count; i++)
+        if (seen.ways[i] != (IS_OPEN | IS_MAPPED))
+            return false;
+    return true;
 }
 
 void expect_client_has_nothing_left(void)

@@ -48,4 +48,7 @@ void expect_client_has_nothing_left(void);
 /* Not the segments, nor others that it keeps for a while, or for good. */
 int count_daemons_files(pid_t daemon);
 
+/* Those that it keeps are each both open and mapped, where a leak would be only one. */
+bool segments_are_whole(pid_t daemon);
+
 int count_mappings(pid_t pid, const char *name);

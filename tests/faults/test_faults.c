@@ -44,6 +44,7 @@ static void expect_daemon_has_nothing_left(void)
 
     expect_soon(tidy_up(observer));
     expect_soon(count_daemons_files(daemon_pid) == files_at_start);
+    expect_soon(segments_are_whole(daemon_pid));
     expect(!count_mappings(daemon_pid, "tensorpier-channel"));
     tpier_connection_release(observer);
 }
