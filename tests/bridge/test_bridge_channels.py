@@ -19,7 +19,8 @@ def take(rx, count):
 
 def fill(tx):
     """Sends until the backpressure has come all the way, and returns the next value."""
-    surely_fit = 40  # more than both channels hold, so the bridge has some however slow it is
+    # Each channel holds 16. The bridge reads one ahead, and more only if they are there in time.
+    surely_fit = 2 * 16 + 1
     send(tx, range(surely_fit))
     for value in range(surely_fit, 100):
         try:
