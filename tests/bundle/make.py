@@ -17,6 +17,9 @@ MIB = 1 << 20
 MOST_BYTES = 40 * MIB
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread)\.so|ld-linux)\b")
 
+# One for each step, or for each client that is killed, which takes too long on hardware.
+STARTING_MANY_DRIVERS = {"tensorpier:faults", "tensorpier:soak"}
+
 SOURCES = [
     *["LICENSE", "pyproject.toml", "bench/gpu*.py", "bench/python.py", "examples/*.py"],
     *["tests/*.py", "tests/bundle/*.py", "tests/cli/*.py", "tests/gpu/*.py", "tests/python/*.py"],
@@ -45,7 +48,7 @@ def device_programs(build_dir: Path) -> Iterator[Path]:
     """The check programs that can reach a driver, all of which do so through one function."""
     for test in introspect(build_dir, "tests"):
         program = Path(test["cmd"][0])
-        if "tensorpier:faults" in test["suite"]:  # it starts a driver for each of its steps
+        if STARTING_MANY_DRIVERS & set(test["suite"]):
             continue
         if is_binary(program) and " select_driver\n" in output_of("nm", program):
             yield program

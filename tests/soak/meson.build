@@ -15,5 +15,5 @@ soak = executable(
 )
 soak_needs = [tpierd, probed_daemon, have_cuda ? cuda_sim : []]
 
-test('soak', soak, depends: soak_needs, suite: 'system', kwargs: tap)
+test('soak', soak, depends: soak_needs, suite: 'soak', kwargs: tap)
 alias_target('soak', soak, soak_needs)
