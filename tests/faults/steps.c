@@ -109,25 +109,44 @@ static bool is_segment(const char *target)
     return strstr(target, "memfd:tensorpier ") || strstr(target, "memfd:tensorpier-pinned ");
 }
 
-/* Not those of the simulator, which keeps files of its own, as a driver does. */
-static int count_files(pid_t pid, bool with_lasting)
-{
-    char path[300];
+struct open_file {
     char target[200];
-    int count = 0;
+    struct stat status;
+};
+
+static DIR *list_files(pid_t pid)
+{
+    char path[32];
 
     snprintf(path, sizeof path, "/proc/%d/fd", pid);
 
     DIR *listing = opendir(path);
     expect(listing);
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        const ssize_t size = readlinkat(dirfd(listing), entry->d_name, target, sizeof target - 1);
+    return listing;
+}
 
-        target[MAX(size, 0)] = '\0';
-        count += size > 0 && !strstr(target, "simulated-gpu") &&
-                 (with_lasting || (!is_segment(target) && !strstr(target, "lifeline")));
+/* Passes over those that are closed meanwhile, and closes the listing at its end. */
+static bool next_file(DIR *listing, struct open_file *file)
+{
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        *file = (struct open_file){ 0 };
+        if (readlinkat(dirfd(listing), entry->d_name, file->target, sizeof file->target - 1) > 0 &&
+            fstatat(dirfd(listing), entry->d_name, &file->status, 0) == 0)
+            return true;
     }
     closedir(listing);
+    return false;
+}
+
+/* Not those of the simulator, which keeps files of its own, as a driver does. */
+static int count_files(pid_t pid, bool with_lasting)
+{
+    struct open_file file;
+    int count = 0;
+
+    for (DIR *listing = list_files(pid); next_file(listing, &file);)
+        count += !strstr(file.target, "simulated-gpu") &&
+                 (with_lasting || (!is_segment(file.target) && !strstr(file.target, "lifeline")));
     return count;
 }
 
@@ -177,20 +196,12 @@ static void see_segment(struct segments_seen *seen, unsigned long inode, int way
 bool segments_are_whole(pid_t daemon)
 {
     struct segments_seen seen = { 0 };
-    struct stat file;
+    struct open_file file;
     char text[400];
 
-    snprintf(text, sizeof text, "/proc/%d/fd", daemon);
-    DIR *listing = opendir(text);
-    expect(listing);
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        const ssize_t size = readlinkat(dirfd(listing), entry->d_name, text, sizeof text - 1);
-
-        text[MAX(size, 0)] = '\0';
-        if (is_segment(text) && fstatat(dirfd(listing), entry->d_name, &file, 0) == 0)
-            see_segment(&seen, file.st_ino, IS_OPEN);
-    }
-    closedir(listing);
+    for (DIR *listing = list_files(daemon); next_file(listing, &file);)
+        if (is_segment(file.target))
+            see_segment(&seen, file.status.st_ino, IS_OPEN);
 
     snprintf(text, sizeof text, "/proc/%d/maps", daemon);
     FILE *maps = fopen(text, "re");
