@@ -31,7 +31,8 @@ size_t outbox_pending_fds(const struct outbox *outbox);
 MUST_USE int outbox_send(struct outbox *outbox, int socket);
 
 enum {
-    INBOX_MAX_FDS = 8
+    INBOX_MAX_FDS = 8,
+    INBOX_LEAST_ROOM = 4096, /* for each read */
 };
 
 /* All zeros is an empty inbox. */

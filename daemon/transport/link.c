@@ -25,6 +25,7 @@ struct link {
     bool awaits_exit;
     bool shut_down;
     bool is_held_up; /* the kernel will not take its next descriptor yet */
+    bool has_more;   /* its last read was a large one, so the rest of a backlog may be unread */
     bool is_queued;
     bool is_stranger;
     TAILQ_ENTRY(link) queue_link;
@@ -175,26 +176,6 @@ static void take_turn(struct link *link)
         leave_strangers(link);
 }
 
-static void on_turn(uv_idle_t *turns)
-{
-    struct links *links = CONTAINER_OF(turns, struct links, turns);
-    struct link *link = TAILQ_FIRST(&links->queue);
-
-    core_advance(links->core, clock_now());
-    leave_queue(link);
-    take_turn(link);
-    peer_mark_dirty(link->peer);
-    links->settle(links);
-}
-
-static void join_queue(struct link *link)
-{
-    if (!link->is_queued)
-        TAILQ_INSERT_TAIL(&link->links->queue, link, queue_link);
-    link->is_queued = true;
-    uv_idle_start(&link->links->turns, on_turn);
-}
-
 /* Returns false at the end of the stream. */
 static bool receive(struct link *link)
 {
@@ -209,6 +190,7 @@ static bool receive(struct link *link)
         received = recv(link->fd, discarded, sizeof discarded, MSG_DONTWAIT);
     else
         received = inbox_receive(&peer->inbox, link->fd, MSG_DONTWAIT);
+    link->has_more = received >= INBOX_LEAST_ROOM;
 
     /* To take a shortage for the end would free what a live client still uses. */
     if (received <= 0)
@@ -216,6 +198,29 @@ static bool receive(struct link *link)
     peer->last_moved = link->links->core->memory.now;
     take_turn(link);
     return true;
+}
+
+static void on_turn(uv_idle_t *turns)
+{
+    struct links *links = CONTAINER_OF(turns, struct links, turns);
+    struct link *link = TAILQ_FIRST(&links->queue);
+
+    core_advance(links->core, clock_now());
+    leave_queue(link);
+    peer_mark_dirty(link->peer);
+    if (link->peer->has_backlog)
+        take_turn(link);
+    else if (!receive(link))
+        hang_up(link);
+    links->settle(links);
+}
+
+static void join_queue(struct link *link)
+{
+    if (!link->is_queued)
+        TAILQ_INSERT_TAIL(&link->links->queue, link, queue_link);
+    link->is_queued = true;
+    uv_idle_start(&link->links->turns, on_turn);
 }
 
 static void on_ready(uv_poll_t *poll, int status, int events)
@@ -282,7 +287,9 @@ static void flush(struct link *link)
 
     send_pending(link);
     peer_tidy(peer);
-    if (peer->has_backlog && !peer_is_congested(peer))
+
+    const bool is_behind = peer->has_backlog || link->has_more;
+    if (is_behind && !peer_is_congested(peer))
         join_queue(link);
 
     bool has_output = outbox_pending(&peer->outbox);
@@ -290,7 +297,7 @@ static void flush(struct link *link)
         link->shut_down = shutdown(link->fd, SHUT_WR) == 0;
 
     /* A peer that is dirty again is flushed again before the loop sleeps. */
-    const bool is_heard = !peer->has_backlog && !peer_is_congested(peer);
+    const bool is_heard = !is_behind && !peer_is_congested(peer);
     int events = (is_heard ? UV_READABLE : 0) | (has_output && !link->is_held_up ? UV_WRITABLE : 0);
     if (events != link->events && !peer->dirty) {
         link->events = events;

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -150,6 +151,28 @@ def test_a_backlog_does_not_go_before_a_single_request(daemon, polite):
             polite.socket.sendall(put)
         assert polite.receive()[1].take("Q")[0] < version + 10
         assert polite.get("key", newer_than=version + 50, timeout=-1).version == version + 51
+
+
+def test_floods_share_one_turn_even_if_no_read_outlasts_it(daemon, polite):
+    """Each read takes one put of a flood. The polite put needs a second, as FORK ends the first."""
+    floods, read_size = 16, 4096
+
+    def put(padding):
+        record = struct.pack("<II", 0, 1) + sized("padding", "x" * padding)
+        return frame(Type.PUT, 1, sized("key") + bytes(12) + sized(record) + bytes(8))
+
+    with contextlib.ExitStack() as stack:
+        rude = [stack.enter_context(daemon.connect()) for _ in range(floods)]
+        _, child = map(stack.enter_context, socket.socketpair())
+        version = polite.put("key", {})
+        with daemon.stopped():
+            for client in rude:
+                client.socket.sendall(put(read_size - len(put(0))) * 3)
+            send_with(polite.socket, frame(FORK, 0, fds=1), [child.fileno()])
+            polite.socket.sendall(put(0))
+        assert polite.receive()[1].take("Q")[0] <= version + floods + 3
+        last = version + 3 * floods + 1
+        assert polite.get("key", newer_than=last - 1, timeout=-1).version == last
 
 
 @pytest.mark.parametrize("padding", [0, MIB], ids=["waiting for a turn", "held back"])
