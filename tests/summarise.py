@@ -1,15 +1,18 @@
 """Adds up JUnit reports, and says why tests were skipped."""
 
+import re
 import sys
 from collections import Counter
 from xml.etree import ElementTree
 
 
 def skip_reason(case: ElementTree.Element) -> str | None:
-    """pytest gives the reason as an attribute, and meson as the test's output."""
+    """pytest gives the reason as an attribute, or for a whole file as text. Meson prints it."""
     skipped = case.find("skipped")
     if skipped is None:
         return None
+    if of_file := re.search(r"Skipped: (.*).\)$", skipped.text or ""):
+        return f"a whole file {of_file[1]}"
     reason = skipped.get("message") or case.findtext("system-out") or "no reason given"
     return f"expected to fail, as {reason}" if skipped.get("type") == "pytest.xfail" else reason
 

@@ -44,7 +44,8 @@ def marks_of(framework):
     if framework in REAL and not ON_REAL_GPU:
         return [pytest.mark.skip(reason=NEEDS_HARDWARE)]
     if not importlib.util.find_spec(framework.module):
-        return [pytest.mark.skip(reason=f"needs {framework.module}")]
+        hint = "" if ON_REAL_GPU else "; run ./dev test --slow --frameworks"
+        return [pytest.mark.skip(reason=f"needs {framework.module}{hint}")]
     if framework in REHEARSING and not os.environ.get("TPIER_TEST_SLOW"):
         return [pytest.mark.skip(reason="slow; run ./dev test --slow")]
     return [] if framework.device == "cpu" else [pytest.mark.isolated]
