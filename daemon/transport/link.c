@@ -25,7 +25,7 @@ struct link {
     bool awaits_exit;
     bool shut_down;
     bool is_held_up; /* the kernel will not take its next descriptor yet */
-    bool has_more;   /* its last read was a large one, so the rest of a backlog may be unread */
+    bool has_unread; /* its socket may hold a backlog, which is read only in its turn */
     bool is_queued;
     bool is_stranger;
     TAILQ_ENTRY(link) queue_link;
@@ -190,7 +190,7 @@ static bool receive(struct link *link)
         received = recv(link->fd, discarded, sizeof discarded, MSG_DONTWAIT);
     else
         received = inbox_receive(&peer->inbox, link->fd, MSG_DONTWAIT);
-    link->has_more = received >= INBOX_LEAST_ROOM;
+    link->has_unread = received >= INBOX_LEAST_ROOM;
 
     /* To take a shortage for the end would free what a live client still uses. */
     if (received <= 0)
@@ -240,6 +240,10 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     if (link->awaits_exit) {
         link_close(link);
         peer_free(peer);
+    } else if (link->is_stranger) {
+        /* They may come in a storm, and hold nothing that others could be waiting for. */
+        link->has_unread = true;
+        peer_mark_dirty(peer);
     } else if ((status < 0 || (events & UV_READABLE)) && !peer->has_backlog && !receive(link)) {
         hang_up(link);
     } else {
@@ -288,7 +292,7 @@ static void flush(struct link *link)
     send_pending(link);
     peer_tidy(peer);
 
-    const bool is_behind = peer->has_backlog || link->has_more;
+    const bool is_behind = peer->has_backlog || link->has_unread;
     if (is_behind && !peer_is_congested(peer))
         join_queue(link);
 

@@ -175,6 +175,20 @@ def test_floods_share_one_turn_even_if_no_read_outlasts_it(daemon, polite):
         assert polite.get("key", newer_than=last - 1, timeout=-1).version == last
 
 
+def test_a_storm_of_greetings_does_not_go_before_a_request(daemon, polite):
+    with contextlib.ExitStack() as stack:
+        before = daemon.descriptors()
+        storm = [stack.enter_context(connect_silently(daemon.path)) for _ in range(50)]
+        wait_until(lambda: daemon.descriptors() >= before + len(storm))
+        with daemon.stopped():
+            for connection in storm:
+                connection.sendall(frame(Type.HELLO, 1, hello("storm")))
+            polite.socket.sendall(frame(Type.STATS, 1))
+        _, clients = polite.receive()[1].take("2Q")
+        assert clients == 1
+        wait_until(lambda: counter(polite, "clients") == 1 + len(storm))
+
+
 @pytest.mark.parametrize("padding", [0, MIB], ids=["waiting for a turn", "held back"])
 def test_a_backlog_is_finished_after_its_client_has_gone(daemon, polite, padding):
     """Its last words may be a FORK, without which a child would lose its memory."""
