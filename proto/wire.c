@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 enum {
+    LEAST_READ = 4096,
     KEPT_CAPACITY = 32 * 1024, /* an idle connection keeps no more than this in each direction */
 };
 
@@ -143,7 +144,7 @@ tpier_status inbox_prepare(struct inbox *inbox)
     inbox->consumed = 0;
 
     /* The buffer doubles as bytes arrive: a header alone, whatever it declares, buys nothing. */
-    return buffer_reserve(&inbox->bytes, INBOX_LEAST_ROOM) ? TPIER_OK : error_no_memory();
+    return buffer_reserve(&inbox->bytes, LEAST_READ) ? TPIER_OK : error_no_memory();
 }
 
 static void queue_fd(struct inbox *inbox, int fd)

@@ -31,8 +31,7 @@ size_t outbox_pending_fds(const struct outbox *outbox);
 MUST_USE int outbox_send(struct outbox *outbox, int socket);
 
 enum {
-    INBOX_MAX_FDS = 8,
-    INBOX_LEAST_ROOM = 4096, /* for each read */
+    INBOX_MAX_FDS = 8
 };
 
 /* All zeros is an empty inbox. */
@@ -50,6 +49,11 @@ void inbox_deinit(struct inbox *inbox);
 static inline size_t inbox_pending(const struct inbox *inbox)
 {
     return inbox->bytes.size - inbox->consumed;
+}
+
+static inline bool inbox_is_full(const struct inbox *inbox)
+{
+    return inbox->bytes.size == inbox->bytes.capacity;
 }
 
 /* Makes room for the next read. Spans into the inbox are invalid afterwards. */

@@ -24,8 +24,8 @@ struct link {
     int events; /* being polled for */
     bool awaits_exit;
     bool shut_down;
-    bool is_held_up; /* the kernel will not take its next descriptor yet */
-    bool has_unread; /* its socket may hold a backlog, which is read only in its turn */
+    bool is_held_up;  /* the kernel will not take its next descriptor yet */
+    bool is_flooding; /* its backlog is in its socket */
     bool is_queued;
     bool is_stranger;
     TAILQ_ENTRY(link) queue_link;
@@ -190,13 +190,17 @@ static bool receive(struct link *link)
         received = recv(link->fd, discarded, sizeof discarded, MSG_DONTWAIT);
     else
         received = inbox_receive(&peer->inbox, link->fd, MSG_DONTWAIT);
-    link->has_unread = received >= INBOX_LEAST_ROOM;
+    link->is_flooding = false;
 
     /* To take a shortage for the end would free what a live client still uses. */
     if (received <= 0)
         return received < 0 && (errno == EAGAIN || errno == ENOMEM || errno == ENOBUFS);
     peer->last_moved = link->links->core->memory.now;
+
+    /* A flood fills the inbox with whole frames. Parts of one large frame are no flood. */
+    const size_t filled = inbox_is_full(&peer->inbox) ? inbox_pending(&peer->inbox) : 0;
     take_turn(link);
+    link->is_flooding = inbox_pending(&peer->inbox) < filled / 2 && !peer->skipping;
     return true;
 }
 
@@ -240,10 +244,6 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     if (link->awaits_exit) {
         link_close(link);
         peer_free(peer);
-    } else if (link->is_stranger) {
-        /* They may come in a storm, and hold nothing that others could be waiting for. */
-        link->has_unread = true;
-        peer_mark_dirty(peer);
     } else if ((status < 0 || (events & UV_READABLE)) && !peer->has_backlog && !receive(link)) {
         hang_up(link);
     } else {
@@ -292,7 +292,7 @@ static void flush(struct link *link)
     send_pending(link);
     peer_tidy(peer);
 
-    const bool is_behind = peer->has_backlog || link->has_unread;
+    const bool is_behind = peer->has_backlog || link->is_flooding;
     if (is_behind && !peer_is_congested(peer))
         join_queue(link);
 

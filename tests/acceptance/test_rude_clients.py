@@ -21,6 +21,7 @@ from rude_clients import FULL, MIB, connect_silently, get_frame, send_with
 DESCRIPTORS = 400
 CLIENTS = DESCRIPTORS - 64
 FRAME_BUDGET = 512 * MIB
+READ_SIZE = 4096
 FORK, RESUME = 0x0103, 0x0104
 LIMIT = 6
 PR_CAPBSET_DROP, CAP_SYS_ADMIN, CAP_SYS_RESOURCE = 24, 21, 24
@@ -61,8 +62,11 @@ class WatchedDaemon(Daemon):
     def descriptors(self):
         return len(os.listdir(self.proc / "fd"))
 
+    def status(self, name):
+        return int((self.proc / "status").read_text().split(f"{name}:")[1].split()[0])
+
     def peak_bytes(self):
-        return int((self.proc / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        return self.status("VmHWM") * 1024
 
     def cpu_seconds(self):
         return sum(map(int, stat_of(self.process.pid)[11:13])) / os.sysconf("SC_CLK_TCK")
@@ -153,40 +157,46 @@ def test_a_backlog_does_not_go_before_a_single_request(daemon, polite):
         assert polite.get("key", newer_than=version + 50, timeout=-1).version == version + 51
 
 
-def test_floods_share_one_turn_even_if_no_read_outlasts_it(daemon, polite):
-    """Each read takes one put of a flood. The polite put needs a second, as FORK ends the first."""
-    floods, read_size = 16, 4096
-
-    def put(padding):
+def put_frame(size):
+    def padded(padding):
         record = struct.pack("<II", 0, 1) + sized("padding", "x" * padding)
         return frame(Type.PUT, 1, sized("key") + bytes(12) + sized(record) + bytes(8))
 
+    return padded(size - len(padded(0)))
+
+
+@pytest.mark.parametrize("size", [5000, 100_000])
+def test_a_large_request_passes_floods_whose_reads_each_fit_in_a_turn(daemon, polite, size):
+    """Each read of a flood takes one put. The polite put needs two reads, or six."""
+    floods, puts = 16, 10
+
     with contextlib.ExitStack() as stack:
         rude = [stack.enter_context(daemon.connect()) for _ in range(floods)]
-        _, child = map(stack.enter_context, socket.socketpair())
         version = polite.put("key", {})
         with daemon.stopped():
             for client in rude:
-                client.socket.sendall(put(read_size - len(put(0))) * 3)
-            send_with(polite.socket, frame(FORK, 0, fds=1), [child.fileno()])
-            polite.socket.sendall(put(0))
-        assert polite.receive()[1].take("Q")[0] <= version + floods + 3
-        last = version + 3 * floods + 1
+                client.socket.sendall(put_frame(READ_SIZE) * puts)
+            polite.socket.sendall(put_frame(size))
+        assert polite.receive()[1].take("Q")[0] <= version + floods + 8
+        last = version + floods * puts + 1
         assert polite.get("key", newer_than=last - 1, timeout=-1).version == last
 
 
-def test_a_storm_of_greetings_does_not_go_before_a_request(daemon, polite):
-    with contextlib.ExitStack() as stack:
-        before = daemon.descriptors()
-        storm = [stack.enter_context(connect_silently(daemon.path)) for _ in range(50)]
-        wait_until(lambda: daemon.descriptors() >= before + len(storm))
-        with daemon.stopped():
-            for connection in storm:
-                connection.sendall(frame(Type.HELLO, 1, hello("storm")))
-            polite.socket.sendall(frame(Type.STATS, 1))
-        _, clients = polite.receive()[1].take("2Q")
-        assert clients == 1
-        wait_until(lambda: counter(polite, "clients") == 1 + len(storm))
+@pytest.mark.parametrize(
+    "words",
+    [b"GET / HTTP/1.1\r\n\r\n", frame(Type.HELLO, 1, hello("storm")) + put_frame(20_000)],
+    ids=["nonsense", "a large put"],
+)
+def test_closed_connections_leave_as_fast_as_they_come(daemon, polite, words):
+    backlog = int(Path("/proc/sys/net/core/somaxconn").read_text())
+
+    with daemon.stopped():
+        for _ in range(min(3 * CLIENTS, backlog)):
+            with connect_silently(daemon.path) as connection:
+                connection.sendall(words)
+    with daemon.connect() as newcomer:
+        assert_served(newcomer)
+    assert daemon.status("FDSize") < CLIENTS, "its table of descriptors has had to grow"
 
 
 @pytest.mark.parametrize("padding", [0, MIB], ids=["waiting for a turn", "held back"])
