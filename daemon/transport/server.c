@@ -11,6 +11,10 @@
 
 #define RETRY_PAUSE (SECOND / 10)
 
+/* The kernel frees closed sockets in batches that stop a core, so a lasting storm is paced. */
+#define ACCEPT_INTERVAL (SECOND / 20000)
+#define ACCEPT_BURST 1000
+
 struct server {
     const struct server_config *config;
     struct listener *listener;
@@ -23,7 +27,8 @@ struct server {
     uv_signal_t signals[2];
     uv_timer_t timer;
     int64_t timer_at;
-    int64_t retry_at; /* accepting, and links_retry() */
+    int64_t retry_at;       /* accepting, and links_retry() */
+    int64_t next_accept_at; /* in the past by as much of a burst as is left */
     int64_t exit_at;
     int64_t say_alive_at;
 };
@@ -115,6 +120,22 @@ static void welcome(struct server *server, int socket)
     }
 }
 
+static void pause_accepting(struct server *server, int64_t until)
+{
+    uv_poll_stop(&server->accepting);
+    server->retry_at = MIN(server->retry_at, until);
+}
+
+static void pace_accepting(struct server *server)
+{
+    const int64_t now = server->core.memory.now;
+    const int64_t earliest = now - ACCEPT_BURST * ACCEPT_INTERVAL;
+
+    server->next_accept_at = MAX(server->next_accept_at, earliest) + ACCEPT_INTERVAL;
+    if (server->next_accept_at > now)
+        pause_accepting(server, server->next_accept_at);
+}
+
 static void on_connection(uv_poll_t *poll, int status, int events)
 {
     struct server *server = CONTAINER_OF(poll, struct server, accepting);
@@ -125,10 +146,10 @@ static void on_connection(uv_poll_t *poll, int status, int events)
     int socket = accept4(server->listener->socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket >= 0) {
         welcome(server, socket);
+        pace_accepting(server);
     } else if (errno != EAGAIN && errno != ECONNABORTED && !links_drop_stranger(&server->links)) {
         /* Out of descriptors or memory. The socket stays readable, so polling on would spin. */
-        uv_poll_stop(poll);
-        server->retry_at = server->core.memory.now + RETRY_PAUSE;
+        pause_accepting(server, server->core.memory.now + RETRY_PAUSE);
     }
     settle(&server->links);
 }

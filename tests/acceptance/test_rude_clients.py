@@ -188,10 +188,11 @@ def test_a_large_request_passes_floods_whose_reads_each_fit_in_a_turn(daemon, po
     ids=["nonsense", "a large put"],
 )
 def test_closed_connections_leave_as_fast_as_they_come(daemon, polite, words):
+    """They are more than a burst, so accepting also pauses and resumes."""
     backlog = int(Path("/proc/sys/net/core/somaxconn").read_text())
 
     with daemon.stopped():
-        for _ in range(min(3 * CLIENTS, backlog)):
+        for _ in range(min(4000, backlog)):
             with connect_silently(daemon.path) as connection:
                 connection.sendall(words)
     with daemon.connect() as newcomer:
